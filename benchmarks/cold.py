@@ -1,0 +1,22 @@
+"""Time one contender in this fresh process, imports and compilation included."""
+
+import sys
+import time
+
+import numpy as np
+
+
+def main(case_name, contender_name, x_path, y_path):
+    x, y = np.load(x_path), np.load(y_path)
+    start = time.perf_counter()
+    from benchmarks import by_hand
+    from benchmarks.cases import CASES
+
+    case = next(case for case in CASES if case.name == case_name)
+    gpu = by_hand.gpu_libraries() if contender_name.startswith(("PyTorch", "CuPy")) else []
+    next(one for one in case.contenders(gpu) if one.name == contender_name).run(x, y)
+    print(time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,57 @@
+"""The table of ratios."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+from benchmarks.cases import OURS, Case, Contender
+
+
+class Timing(NamedTuple):
+    case: Case
+    dtype: str
+    place: str
+    contender: Contender
+    warm: float
+    cold: float | None
+    quality: float
+    megabytes: float
+
+
+_HEADER = (
+    "Work | Input | Fastest accurate peer | Warm, ours / peer (s) | Ratio | Target | "
+    "Cold (s) | Accuracy | Extra host memory (MB)"
+)
+
+
+def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
+    case, ratio = ours.case, peer.warm / ours.warm
+    target = case.targets.get(peer.contender.group) if ours.dtype == "float32" else None
+    digits = ".0e" if case.measure.endswith("error") else ".4f"
+    cells = [
+        case.title,
+        ours.dtype + (" on the device" if ours.place == "device" else ""),
+        peer.contender.name + ("" if accurate else " (none is as accurate)"),
+        f"{ours.warm:.3g} / {peer.warm:.3g}",
+        f"{ratio:.1f}x",
+        "" if target is None else f"{target}x" + ("" if ratio >= target else ", missed"),
+        "" if ours.cold is None else f"{ours.cold:.1f} / {peer.cold:.1f}",
+        f"{case.measure} {ours.quality:{digits}} / {peer.quality:{digits}}",
+        f"{ours.megabytes:.0f} / {peer.megabytes:.0f}",
+    ]
+    return " | ".join(cells)
+
+
+def table(timings: list[Timing]) -> list[str]:
+    """Markdown: ours beside the fastest peer of each group that is as accurate."""
+    rows = [_HEADER, " | ".join(["---"] * (_HEADER.count("|") + 1))]
+    for _, run in groupby(timings, lambda one: (one.case.name, one.dtype, one.place)):
+        groups = {}
+        for timing in run:
+            groups.setdefault(timing.contender.group, []).append(timing)
+        for ours in groups.pop(OURS, []):
+            for peers in groups.values():
+                accurate = [p for p in peers if ours.case.is_accurate(p.quality, ours.quality)]
+                rows.append(
+                    _row(ours, min(accurate or peers, key=lambda p: p.warm), bool(accurate))
+                )
+    return [f"| {row} |" for row in rows]

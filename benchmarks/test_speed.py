@@ -1,0 +1,110 @@
+"""Time every contender of every case. A test fails on a wrong answer of ours, never on time."""
+
+import subprocess
+import sys
+import time
+from functools import lru_cache
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import by_hand
+from benchmarks.cases import CASES, OURS
+from benchmarks.report import Timing
+
+ON_GPU = jax.default_backend() == "gpu"
+_SECONDS_EACH = 3
+
+
+def pytest_generate_tests(metafunc):
+    gpu = by_hand.gpu_libraries() if ON_GPU else []
+    metafunc.parametrize(
+        ("case", "dtype", "place", "contender"),
+        [
+            pytest.param(case, dtype, place, one, id=f"{case.name}-{dtype}-{place}-{one.name}")
+            for case in CASES
+            for dtype in ("float32", "float64")
+            for place in (("host", "device") if gpu else ("host",))
+            for one in case.contenders(gpu)
+            if one.group in (OURS, "GPU") or not gpu
+        ],
+    )
+
+
+@lru_cache(maxsize=1)
+def _made(make):
+    return make()
+
+
+@lru_cache(maxsize=1)
+def _judge(case):
+    case = next(one for one in CASES if one.name == case)
+    return case.judge(*_made(case.make))
+
+
+@lru_cache(maxsize=1)
+def _tables(make, dtype):
+    x, y, x_test, _ = _made(make)
+    return x.astype(dtype, copy=False), y, x_test.astype(dtype, copy=False)
+
+
+def _resident_megabytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def _extra_memory(run):
+    """The rise of the process's peak resident memory, where Linux can tell."""
+    if sys.platform != "linux":
+        return float("nan")
+    import ctypes
+
+    # Memory that earlier runs freed but kept would hide what this one needs.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident_megabytes("VmRSS")
+    run()
+    return _resident_megabytes("VmHWM") - before
+
+
+def _cold(case, contender, x, y, folder):
+    paths = [folder / "x.npy", folder / "y.npy"]
+    for path, array in zip(paths, (x, y), strict=True):
+        np.save(path, array)
+    command = [sys.executable, "-m", "benchmarks.cold", case.name, contender.name, *paths]
+    done = subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[1])
+    paths[0].unlink()
+    return float(done.stdout.split()[-1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fit(benchmark, request, tmp_path, timings, case, dtype, place, contender):
+    x, y, x_test = _tables(case.make, dtype)
+    given = x
+    if place == "device":
+        with jax.enable_x64():
+            given = contender.library.put(x) if contender.library else jax.device_put(x)
+
+    def run():
+        return contender.run(given, y)
+
+    answer = contender.answer(run(), x, x_test)
+    quality = _judge(case.name)(answer)
+    start = time.perf_counter()
+    memory = _extra_memory(run)
+    once = time.perf_counter() - start
+    # Idle BLAS threads of the last contender spin for a moment before they sleep.
+    time.sleep(0.3)
+    budget = 0.5 if ON_GPU else _SECONDS_EACH
+    benchmark.pedantic(run, rounds=int(np.clip(budget / once, 1 if once > 10 else 3, 25)))
+    cold = None
+    if request.config.getoption("--cold") and place == "host":
+        cold = _cold(case, contender, x, y, tmp_path)
+    warm = benchmark.stats.stats.median
+    benchmark.extra_info.update(quality=quality, extra_megabytes=memory, cold_seconds=cold)
+    timings.append(Timing(case, dtype, place, contender, warm, cold, quality, memory))
+    if contender.name == OURS:
+        limit = case.measure.endswith("error")
+        assert quality <= case.tolerance if limit else quality > 0.6

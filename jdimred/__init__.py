@@ -1,0 +1,42 @@
+"""Dimensionality reduction in JAX.
+
+The estimators load on first use, so that importing `jdimred.core` does not load scikit-learn
+and the command line can answer ``--help`` without loading JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jdimred.estimators import (
+        GDA,
+        LDA,
+        PCA,
+        Batched,
+        GeneralizedDiscriminantAnalysis,
+        LinearDiscriminantAnalysis,
+        StandardScaler,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "GDA",
+    "LDA",
+    "PCA",
+    "Batched",
+    "GeneralizedDiscriminantAnalysis",
+    "LinearDiscriminantAnalysis",
+    "StandardScaler",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "core":
+        return import_module("jdimred.core")
+    if name in __all__:
+        return getattr(import_module("jdimred.estimators"), name)
+    raise AttributeError(f"module 'jdimred' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "core"})

@@ -1,0 +1,50 @@
+"""The derivative of leading eigenpairs, whichever solver found them."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.sparse.linalg import cg
+from jax.tree_util import Partial
+
+from jdimred._numerics.eigen.pairs import Eigenpairs
+from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.scales import eps, reciprocal
+
+
+@jax.custom_jvp
+def differentiable(operator: Partial, pairs: Eigenpairs) -> Eigenpairs:
+    """Return ``pairs``, with the derivative they have as eigenpairs of ``operator``.
+
+    It is implicit: ``dv = (value - A)^+ dA v``. Only gaps that involve a returned pair enter,
+    so ties among the others do no harm; a tie between returned pairs counts as no rotation.
+    """
+    return pairs
+
+
+@differentiable.defjvp
+def _implicit_derivative(
+    primals: tuple[Partial, Eigenpairs], tangents: tuple[Partial, Eigenpairs]
+) -> tuple[Eigenpairs, Eigenpairs]:
+    operator = primals[0]
+    pairs = values, vectors = differentiable(*primals)
+    pushed = jax.jvp(lambda apply: apply(vectors), (operator,), (tangents[0],))[1]
+    coupling = inner(pushed, vectors)
+    rounding = 16 * eps(values.dtype)
+    gaps = values[:, None] - values
+    gaps = jnp.where(jnp.abs(gaps) > rounding * jnp.abs(values[0]), gaps, 0)
+    turn = matmul(coupling * reciprocal(gaps), vectors)
+
+    def outside(row: Array) -> Array:
+        return row - matmul(matmul(vectors, row), vectors)
+
+    def leave_subspace(inverse_value: Array, push: Array) -> Array:
+        def shifted(row: Array) -> Array:
+            image = outside(operator(outside(row)[None])[0])
+            return (1 + rounding) * row - inverse_value * image
+
+        return outside(cg(shifted, outside(push) * inverse_value, tol=rounding)[0])
+
+    if vectors.shape[0] < vectors.shape[1]:
+        inverse_values = reciprocal(jnp.where(values > rounding * values[0], values, 0))
+        turn = turn + jax.vmap(leave_subspace)(inverse_values, pushed)
+    return pairs, Eigenpairs(jnp.diagonal(coupling), turn)

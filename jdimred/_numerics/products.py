@@ -1,0 +1,60 @@
+"""Matrix products at full precision. No other module multiplies matrices."""
+
+from itertools import pairwise
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jdimred._numerics import hardware
+
+
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
+    """``a @ b`` without the TF32 or bfloat16 rounding that accelerators default to."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """``a @ b.T`` for ``a`` (n, d) and ``b`` (m, d), without a transposed copy."""
+    return jnp.tensordot(a, b, (1, 1), precision=lax.Precision.HIGHEST)
+
+
+def transposed(a: Array) -> Array:
+    """``a.T``, laid out in memory on a CPU, where a transposed left operand is slow."""
+    return lax.optimization_barrier(a.T) if hardware.on_cpu() else a.T
+
+
+def spans(size: int, count: int) -> list[slice]:
+    """Cut ``range(size)`` into at most ``count`` spans that start on multiples of 16."""
+    step = -(-size // (16 * count)) * 16
+    return [slice(a, b) for a, b in pairwise([*range(0, size, step), size])]
+
+
+def _strips(size: int) -> list[slice]:
+    narrowest, most = (192, 8) if hardware.on_cpu() else (480, 4)
+    return spans(size, min(max(size // narrowest, 1), most))
+
+
+def scatter_blocks(z: Array, weights: Array) -> list[list[Array]]:
+    """The blocks of ``z.T @ diag(weights) @ z`` on and below the diagonal.
+
+    XLA has no symmetric product, so this is how about half of the work is saved.
+    Blocks from several tiles add up; `assemble` makes the matrix.
+    """
+    strips = [z[:, span] for span in _strips(z.shape[1])]
+    weighted = [transposed(strip * weights[:, None]) for strip in strips]
+    return [[matmul(left, right) for right in strips[: i + 1]] for i, left in enumerate(weighted)]
+
+
+def assemble(blocks: list[list[Array]]) -> Array:
+    """The symmetric matrix that has these blocks on and below its diagonal."""
+    count = len(blocks)
+    return jnp.block(
+        [[blocks[i][j] if j <= i else blocks[j][i].T for j in range(count)] for i in range(count)]
+    )
+
+
+def gram(z: Array) -> Array:
+    """``z @ z.T``, using its symmetry."""
+    strips = [z[span] for span in _strips(z.shape[0])]
+    return assemble([[inner(a, b) for b in strips[: i + 1]] for i, a in enumerate(strips)])

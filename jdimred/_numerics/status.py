@@ -1,0 +1,65 @@
+"""Bit flags through which compiled code reports bad values."""
+
+import enum
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+Tree = TypeVar("Tree")
+
+
+class Status(enum.IntFlag):
+    """The bits of ``model.status``; 0 is fine. Those in ``FATAL`` make the model NaN."""
+
+    NON_FINITE = 1
+    """A row of non-zero weight holds NaN or infinity."""
+    BAD_WEIGHTS = 2
+    """A weight is negative or not finite."""
+    TOO_LITTLE_WEIGHT = 4
+    """The weights, which are repeat counts, leave no degrees of freedom. Rescale them."""
+    BAD_LABELS = 8
+    """A label lies outside ``0 .. n_classes - 1``."""
+    TOO_FEW_CLASSES = 16
+    """Fewer than two classes have rows and a positive prior."""
+    BAD_SETTING = 32
+    """A real-valued setting lies outside its range."""
+    OUT_OF_RANGE = 64
+    """A result overflows or underflows the dtype. Rescale the data or use float64."""
+    NOT_POSITIVE_DEFINITE = 128
+    """A matrix that has to be symmetric and positive semi-definite is not."""
+    COARSE_COLUMN = 1 << 16
+    """A column varies by only a few rounding steps at its offset. Centre it in float64."""
+    UNRESOLVED = 1 << 17
+    """Part of the result lies below what this solver resolves in this dtype."""
+    NOT_CONVERGED = 1 << 18
+    """An iterative solver stopped short of its tolerance."""
+
+
+FATAL = (1 << 16) - 1
+
+
+def flag(condition: ArrayLike, bit: Status) -> Array:
+    """``bit`` if any element of ``condition`` holds, else 0."""
+    return jnp.any(condition).astype(jnp.int32) * int(bit)
+
+
+def is_fatal(status: Array) -> Array:
+    return (status & FATAL) != 0
+
+
+def unless_fatal(status: Array, later: Array) -> Array:
+    """Add the flags of a later stage, unless they only follow from an earlier fatal one."""
+    return jnp.where(is_fatal(status), status, status | later)
+
+
+def spoil(model: Tree, status: Array) -> Tree:
+    """Make every real field of ``model`` NaN if ``status`` is fatal."""
+    fatal = is_fatal(status)
+
+    def spoiled(leaf: Array) -> Array:
+        return jnp.where(fatal, jnp.nan, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(spoiled, model)

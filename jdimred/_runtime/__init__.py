@@ -1,0 +1,1 @@
+"""The host side: dtypes and devices, row buckets, streamed tables and batches."""

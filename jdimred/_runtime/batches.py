@@ -1,0 +1,173 @@
+"""Run a core function on many tables, in chunks of one shape that fit in memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdimred._numerics import hardware
+from jdimred._runtime import buckets, calls, host_rows, placement, single
+from jdimred._runtime.placement import AnyArray
+from jdimred._runtime.single import Dataset, Job
+
+PerMember = AnyArray | Sequence[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tables with optional codes and weights: each a stack, or a sequence if ragged."""
+
+    xs: PerMember
+    labels: PerMember | None = None
+    weights: PerMember | None = None
+
+    def __getitem__(self, index: int) -> Dataset:
+        parts = (self.labels, self.weights)
+        labels, weights = (None if part is None else np.asarray(part[index]) for part in parts)
+        with placement.precision(placement.FLOAT64):
+            return Dataset(self.xs[index], labels, weights)
+
+
+def like_member(xs: PerMember, index: int) -> AnyArray:
+    """Something with the dtype and place of a member, without slicing a device array."""
+    return xs if isinstance(xs, jax.Array) else xs[index]
+
+
+def take(tree: Any, indices: Any) -> Any:
+    """The members of a stacked tree at ``indices``."""
+    with placement.precision(placement.FLOAT64):
+        return jax.tree.map(lambda leaf: leaf[indices], tree)
+
+
+def _chunks(n_members: int, member_bytes: int, exact: bool) -> Iterator[tuple[np.ndarray, int]]:
+    """Equally long runs of positions, with how many are new: the last repeats its end."""
+    budget = (4 << 20) if hardware.on_cpu() else (512 << 20 if exact else 32 << 20)
+    most = buckets.round_up(max(budget // (2 * member_bytes), 1))
+    size = min(n_members if exact else buckets.round_up(n_members), most)
+    for start in range(0, n_members, size):
+        positions = np.minimum(np.arange(start, start + size), n_members - 1)
+        yield positions, min(size, n_members - start)
+
+
+def _gather(
+    parts: PerMember, indices: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
+) -> AnyArray:
+    """The members at ``indices`` as one stack. Host members are padded to ``shape``."""
+    if isinstance(parts, jax.Array):
+        return parts if np.array_equal(indices, np.arange(len(parts))) else parts[indices]
+    out = placement.aligned_empty((len(indices), *shape), dtype)
+    if isinstance(parts, np.ndarray):
+        run = np.array_equal(indices, indices[0] + np.arange(len(indices)))
+        buckets.fill(out, parts[indices[0] : indices[-1] + 1] if run else parts[indices])
+    else:
+        for place, index in zip(out, indices, strict=True):
+            buckets.fill(place, parts[index])
+    return out
+
+
+def _run(results: Iterator[tuple[Any, int]], on_device: bool) -> Any:
+    """Join the new members of each chunk's result, keeping only a few chunks in flight."""
+    done: list[Any] = []
+    counts: list[int] = []
+    for result, count in results:
+        done.append(result)
+        counts.append(count)
+        if len(done) > 4 and not on_device:
+            done[-5] = jax.tree.map(np.asarray, done[-5])
+    join = jax.numpy.concatenate if on_device else np.concatenate
+    if on_device and len(done) == 1:
+        return done[0]
+    return jax.tree.map(lambda *leaves: join(leaves)[: sum(counts)], *done)
+
+
+def _storage(xs: PerMember, members: np.ndarray) -> np.dtype:
+    if isinstance(xs, np.ndarray | jax.Array):
+        return placement.storage_dtype(xs)
+    return placement.storage_dtype(xs[members[0]])
+
+
+def _one_by_one(xs: PerMember, index: int, dtype: np.dtype) -> bool:
+    """Whether members need what only `single` does: narrowing, or reading in windows."""
+    member = like_member(xs, index)
+    large = isinstance(member, np.ndarray) and host_rows.is_large(member)
+    return large or single.must_narrow(dtype)
+
+
+def _stack(results: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
+
+
+def fit(job: Job, batch: Batch, members: np.ndarray, pairwise: bool) -> Any:
+    """The stacked models of ``members``, which all take this job."""
+    xs, first = batch.xs, like_member(batch.xs, members[0])
+    dtype, on_device = job.dtype(first), isinstance(xs, jax.Array)
+    if _one_by_one(xs, members[0], dtype):
+        return _stack([single.fit(job, batch[index]) for index in members])
+    n_rows, storage = job.shape[0], _storage(xs, members)
+    width = max(job.shape[1], job.settings.get("n_landmarks") or n_rows * pairwise)
+
+    def chunk_weights(indices: np.ndarray) -> AnyArray | None:
+        if batch.weights is not None:
+            return _gather(batch.weights, indices, (n_rows,), dtype)
+        if on_device:
+            return None
+        sizes = [xs.shape[1]] if isinstance(xs, np.ndarray) else [len(xs[i]) for i in indices]
+        present = np.arange(n_rows) < np.array(sizes)[:, None]
+        return np.broadcast_to(present, (len(indices), n_rows)).astype(dtype, order="C")
+
+    def results() -> Iterator[tuple[Any, int]]:
+        for positions, count in _chunks(len(members), n_rows * width * dtype.itemsize, on_device):
+            indices, labels = members[positions], batch.labels
+            if labels is not None:
+                labels = _gather(labels, indices, (n_rows,), np.dtype(np.int32))
+            arguments = job.arguments(_gather(xs, indices, job.shape, storage), labels)
+            weights = chunk_weights(indices)
+            yield (
+                calls.call(
+                    job.fit, *arguments, weights=weights, settings=job.settings, stacked=True
+                ),
+                count,
+            )
+
+    with placement.precision(dtype), single.on_device_of(first):
+        return _run(results(), on_device)
+
+
+def apply(
+    function: Callable[..., Any],
+    models: Any,
+    places: np.ndarray,
+    xs: PerMember,
+    members: np.ndarray,
+    shape: tuple[int, int],
+    inverse: bool,
+) -> AnyArray:
+    """``function`` of the models at ``places`` and the tables at ``members``, stacked.
+
+    Host tables are padded to ``shape``, and so the results have that many rows.
+    """
+    first, on_device = like_member(xs, members[0]), isinstance(xs, jax.Array)
+    dtype, model_dtype = placement.result_dtype(first), single.model_dtype(models)
+    if _one_by_one(xs, members[0], np.promote_types(dtype, model_dtype)):
+        tables = (placement.resized(xs[index], 1, shape[1]) for index in members)
+        singles = (
+            single.apply(function, take(models, place), table, inverse)
+            for place, table in zip(places, tables, strict=True)
+        )
+        return _stack([placement.resized(result, 0, shape[0]) for result in singles])
+    leaves = jax.tree.leaves(models)
+    width = max(shape[1], *(max(leaf.shape[1:], default=1) for leaf in leaves))
+    if on_device:
+        xs = placement.resized(xs, 2, shape[1])  # type: ignore[arg-type]
+
+    def results() -> Iterator[tuple[Any, int]]:
+        for positions, count in _chunks(len(members), shape[0] * width * dtype.itemsize, on_device):
+            whole = np.array_equal(places[positions], np.arange(len(leaves[0])))
+            chunk = models if whole else take(models, places[positions])
+            tables = _gather(xs, members[positions], shape, _storage(xs, members))
+            yield calls.call(function, chunk, tables, stacked=True), count
+
+    with placement.precision(dtype, model_dtype), single.on_device_of(first):
+        return placement.cast(_run(results(), on_device), dtype)

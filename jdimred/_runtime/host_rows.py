@@ -1,0 +1,175 @@
+"""A large host table, fed to the device in windows of one fixed shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jdimred._numerics import hardware
+from jdimred._numerics.rows import Carry, Rows, Tile, adding
+from jdimred._runtime import buckets, calls
+from jdimred._runtime.placement import ALIGNMENT, AnyArray, aligned_empty, storage_dtype
+
+_WINDOW_BYTES = 16 << 20
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Window:
+    """Consecutive rows as a flat run of cells, which begin at ``lead``.
+
+    The CPU backend reads host memory in place only from a 64-byte boundary, where a row rarely
+    starts. So the run starts at the boundary before the first row.
+    """
+
+    cells: AnyArray
+    lead: ArrayLike
+    shape: tuple[int, int] = field(metadata={"static": True})
+    by_column: bool = field(metadata={"static": True})
+
+    def table(self) -> Array:
+        size = self.shape[0] * self.shape[1]
+        cells = lax.dynamic_slice(self.cells, (self.lead,), (size,), allow_negative_indices=False)
+        return cells.reshape(self.shape[::-1]).T if self.by_column else cells.reshape(self.shape)
+
+
+def window_rows(x: np.ndarray, width: int = 0) -> int:
+    """The rows in a window of ``x``, for a step that makes arrays ``width`` wide."""
+    itemsize = max(storage_dtype(x).itemsize, 4)
+    transferable = buckets.round_up(max(_WINDOW_BYTES // (2 * itemsize * x.shape[1]), 256))
+    return min(hardware.tile_rows(max(width, x.shape[1]), itemsize), transferable)
+
+
+def is_large(x: np.ndarray) -> bool:
+    return x.shape[0] > 2 * window_rows(x)
+
+
+def _starts(n_rows: int, size: int) -> list[int]:
+    """Where windows start. The last is moved back to fit, and so repeats some rows."""
+    return [min(start, n_rows - size) for start in range(0, n_rows, size)]
+
+
+def _readable_in_place(x: np.ndarray) -> bool:
+    return x.flags.c_contiguous and x.flags.aligned and x.dtype == storage_dtype(x)
+
+
+def _window(x: np.ndarray, start: int, size: int) -> Window:
+    dtype, shape = storage_dtype(x), (size, x.shape[1])
+    slack = ALIGNMENT // dtype.itemsize if hardware.on_cpu() else 0
+    length = size * x.shape[1]
+    if _readable_in_place(x):
+        first = start * x.shape[1]
+        lead = (x.ctypes.data // dtype.itemsize + first) % slack if slack else 0
+        if lead <= first and first - lead + length + slack <= x.size:
+            run = x.reshape(-1)[first - lead : first - lead + length + slack]
+            return Window(run, np.int32(lead), shape, False)
+    # A DataFrame's cells lie by column. Copy them so, and let the device transpose.
+    by_column = abs(x.strides[0]) < abs(x.strides[1])
+    part = x[start : start + size].T if by_column else x[start : start + size]
+    run = aligned_empty((length + slack,), dtype)
+    run[:length].reshape(part.shape)[...] = part
+    return Window(run, np.int32(0), shape, by_column)
+
+
+def _tile(window: Window, weights: Array, labels: Array) -> Tile:
+    return Tile(window.table().astype(weights.dtype), weights, labels)
+
+
+def _step(step: Partial, carry: Carry, part: tuple[Window, Array, Array]) -> Carry:
+    return step(carry, _tile(*part))
+
+
+def _zeros_like_term(term: Partial, part: tuple[Window, Array, Array]) -> Any:
+    return jax.tree.map(jnp.zeros_like, term(_tile(*part)))
+
+
+class HostRows(Rows):
+    """`Rows` whose passes are Python loops over compiled steps.
+
+    No step's shape depends on the row count, and memory beyond the table is a few windows,
+    unless the device has room to keep them between passes. ``weights`` and ``labels`` are
+    padded to a bucket.
+    """
+
+    def __init__(self, x: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        self._x, self._host_labels, self._host_weights = x, labels, weights
+        self.weights, self.labels = jax.device_put((weights, labels))
+        free = hardware.on_cpu() and _readable_in_place(x)
+        self._keeps = free or x.size * storage_dtype(x).itemsize <= hardware.spare_memory()
+        self._kept: dict[tuple[int, int], tuple[Window, Array, Array]] = {}
+
+    @property
+    def n_features(self) -> int:
+        return self._x.shape[1]
+
+    @property
+    def source_dtype(self) -> np.dtype:
+        return storage_dtype(self._x)
+
+    def take(self, indices: Array) -> Array:
+        chosen = self._x[np.minimum(np.asarray(indices), len(self._x) - 1)]
+        return jax.device_put(chosen.astype(self.dtype))
+
+    def whole(self) -> Array:
+        return jax.device_put(buckets.padded(self._x, (self.n_rows, self.n_features), self.dtype))
+
+    def _part(self, index: int, size: int) -> tuple[Window, Array, Array]:
+        if (index, size) in self._kept:
+            return self._kept[index, size]
+        start = min(index * size, len(self._x) - size)
+        weights = self._host_weights[start : start + size].copy()
+        weights[: index * size - start] = 0
+        labels = self._host_labels[start : start + size]
+        part = jax.device_put((_window(self._x, start, size), weights, labels))
+        if self._keeps:
+            self._kept[index, size] = part
+        return part
+
+    def fold(self, step: Partial, carry: Carry, width: int = 0) -> Carry:
+        size = window_rows(self._x, width)
+        advance = calls.jit(_step, donate_argnums=1)
+        for index in range(-(-len(self._x) // size)):
+            part = self._part(index, size)
+            if not self._keeps:
+                # Dispatch runs ahead of the device, and would pile up copies.
+                jax.block_until_ready(carry)
+            carry = advance(step, carry, part)
+        return carry
+
+    def sum(self, term: Partial, width: int = 0) -> Any:
+        zeros = calls.jit(_zeros_like_term)(term, self._part(0, window_rows(self._x, width)))
+        return self.fold(adding(term), zeros, width)
+
+
+def _on_window(model: Any, window: Window, function: Callable[[Any, Array], Array]) -> Array:
+    return function(model, window.table())
+
+
+def map_windows(
+    function: Callable[[Any, Array], Array], model: Any, x: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
+    """``function(model, x)`` window by window, with real results in ``dtype``."""
+    size, model = window_rows(x), jax.device_put(model)
+    out: np.ndarray | None = None
+    pending: list[tuple[int, Array]] = []
+    starts = _starts(len(x), size)
+    for start in starts:
+        result = calls.call(
+            _on_window, model, _window(x, start, size), settings={"function": function}
+        )
+        pending.append((start, result))
+        if out is None:
+            real = result.dtype.kind == "f"
+            out = np.empty((len(x), *result.shape[1:]), dtype if real else result.dtype)
+        # A few windows stay in flight, so that copying overlaps with computing.
+        while len(pending) > (0 if start == starts[-1] else 3):
+            at, done = pending.pop(0)
+            out[at : at + size] = done
+    assert out is not None
+    return out

@@ -1,0 +1,91 @@
+"""Which dtype a table is computed in, and how arrays and models move between host and device."""
+
+import dataclasses
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
+
+Model = TypeVar("Model")
+AnyArray = np.ndarray | jax.Array
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+ALIGNMENT = 64
+_FLOATS = (FLOAT32, FLOAT64, np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+
+def storage_dtype(x: AnyArray) -> np.dtype:
+    """The dtype in which cells go to the device. Host integers count as float64."""
+    if isinstance(x, jax.Array):
+        return x.dtype
+    native = x.dtype.newbyteorder("=") if not x.dtype.isnative else x.dtype
+    return native if native in _FLOATS else FLOAT64
+
+
+def result_dtype(x: AnyArray) -> np.dtype:
+    """The dtype of results: float64 for 8-byte cells, and otherwise float32."""
+    return FLOAT64 if storage_dtype(x).itemsize == 8 else FLOAT32
+
+
+def precision(*dtypes: DTypeLike) -> AbstractContextManager[Any]:
+    """The context in which JAX keeps float64 if any of these is, whatever its global flag."""
+    return jax.enable_x64(FLOAT64 in dtypes)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX's CPU backend can read in place; it copies any other."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def to_host(tree: Model) -> Model:
+    """The same tree with writable NumPy arrays."""
+    leaves, structure = jax.tree.flatten(tree)
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array):
+            leaf.copy_to_host_async()
+    return jax.tree.unflatten(structure, [np.array(leaf) for leaf in leaves])
+
+
+def cast(tree: Model, dtype: np.dtype) -> Model:
+    """The same tree with its real arrays in ``dtype``."""
+
+    def converted(leaf: AnyArray) -> AnyArray:
+        if leaf.dtype == dtype or leaf.dtype.kind != "f":
+            return leaf
+        with precision(leaf.dtype, dtype):
+            return leaf.astype(dtype)
+
+    return jax.tree.map(converted, tree)
+
+
+def resized(array: AnyArray, axis: int, size: int) -> AnyArray:
+    """``array`` cut, or padded with zeros, to ``size`` along ``axis``."""
+    missing = size - array.shape[axis]
+    if missing == 0:
+        return array
+    if missing < 0:
+        return array[(slice(None),) * (axis % array.ndim) + (slice(size),)]
+    widths = [(0, missing * (i == axis % array.ndim)) for i in range(array.ndim)]
+    return array.__array_namespace__().pad(array, widths)
+
+
+def shifted(model: Model, offset: np.ndarray) -> Model:
+    """The model of the same rows with ``offset`` (..., d) added to each."""
+
+    def moved(value: np.ndarray) -> np.ndarray:
+        return value + (offset if value.ndim == offset.ndim else offset[..., None, :])
+
+    places = {name: moved(value) for name, value in locations(model).items()}
+    return dataclasses.replace(model, **places)  # type: ignore[type-var]
+
+
+def locations(model: Any) -> dict[str, np.ndarray]:
+    """The fields of a model that move with the data. The last is where it centres rows."""
+    names = [field.name for field in dataclasses.fields(model) if field.metadata.get("location")]
+    return {name: getattr(model, name) for name in names}

@@ -1,0 +1,140 @@
+"""Run a core function on one table, wherever it lies and however large it is."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdimred._numerics import hardware
+from jdimred._runtime import buckets, calls, host_rows, placement
+from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A table with optional class codes and weights, one a row, on the host."""
+
+    x: AnyArray
+    labels: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call of a core ``fit``, and the shape to which host data is padded for it.
+
+    ``shiftable`` says that moving all rows by a vector only moves the model's locations.
+    """
+
+    fit: Any
+    settings: calls.Settings
+    shape: tuple[int, int]
+    shiftable: bool = True
+
+    def having(self, **settings: Any) -> "Job":
+        return replace(self, settings=self.settings | settings)
+
+    def dtype(self, x: AnyArray) -> np.dtype:
+        """The dtype that ``x`` is worked on in."""
+        return self.settings.get("dtype") or placement.result_dtype(x)
+
+    def arguments(self, x: Any, labels: Any) -> tuple[Any, ...]:
+        return (x, labels) if "n_classes" in self.settings else (x,)
+
+
+def on_device_of(x: AnyArray) -> AbstractContextManager[Any]:
+    """The context in which work goes to, and is tuned for, the device that holds ``x``."""
+    if isinstance(x, jax.Array) and len(x.devices()) == 1:
+        return jax.default_device(next(iter(x.devices())))
+    return nullcontext()
+
+
+def must_narrow(*dtypes: np.dtype) -> bool:
+    return FLOAT64 in dtypes and not hardware.has_float64()
+
+
+def narrowed(x: AnyArray, offset: np.ndarray) -> np.ndarray:
+    """``x - offset`` in float32, subtracted in float64 so that a far origin costs no digits."""
+    return np.subtract(x, offset, out=np.empty(x.shape, FLOAT32), casting="unsafe")
+
+
+def centre(data: Dataset, shiftable: bool) -> np.ndarray:
+    """A point amid the present rows, or the origin for a method that a shift would change."""
+    x = np.asarray(data.x)
+    present = np.arange(len(x)) if data.weights is None else np.flatnonzero(data.weights)
+    if not shiftable or not present.size:
+        return np.zeros(x.shape[1])
+    return np.nan_to_num(
+        np.median(x[present[:: present.size // 64 + 1]], axis=0), posinf=0, neginf=0
+    )
+
+
+def fit(job: Job, data: Dataset) -> Any:
+    """The fitted model: on the device for a device table, else in NumPy arrays."""
+    x, dtype = data.x, job.dtype(data.x)
+    if must_narrow(dtype):
+        offset = centre(data, job.shiftable)
+        model = fit(job, replace(data, x=narrowed(x, offset)))
+        return placement.shifted(placement.cast(model, FLOAT64), offset)
+    with placement.precision(dtype), on_device_of(x):
+        if isinstance(x, jax.Array):
+            arguments = job.arguments(x, data.labels)
+            return calls.call(job.fit, *arguments, weights=data.weights, settings=job.settings)
+        weights, labels = np.zeros(job.shape[0], dtype), np.zeros(job.shape[0], np.int32)
+        weights[: len(x)] = 1 if data.weights is None else data.weights
+        labels[: len(x)] = 0 if data.labels is None else data.labels
+        if host_rows.is_large(x) and job.shape[1] == x.shape[1]:
+            # Outside jit a fit is a sequence of compiled stages, with Python loops between.
+            rows = host_rows.HostRows(x, labels, weights)
+            model = job.fit.__wrapped__(*job.arguments(rows, labels), **job.settings)
+        else:
+            arguments = job.arguments(buckets.padded(x, job.shape), labels)
+            model = calls.call(job.fit, *arguments, weights=weights, settings=job.settings)
+        return placement.to_host(model)
+
+
+def model_dtype(model: Any) -> np.dtype:
+    return jax.tree.leaves(model)[0].dtype
+
+
+def apply(function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool = False) -> AnyArray:
+    """``function(model, x)`` for a row-wise function, in the dtype and place of ``x``.
+
+    ``inverse`` says that the results, not ``x``, are in the space of the training rows.
+    """
+    if isinstance(x, jax.core.Tracer):
+        return function(model, x)
+    dtype = placement.result_dtype(x)
+    if must_narrow(dtype, model_dtype(model)):
+        return _apply_narrowed(function, model, x, inverse)
+    with placement.precision(dtype, model_dtype(model)), on_device_of(x):
+        if isinstance(x, jax.Array):
+            return placement.cast(calls.call(function, model, x), dtype)
+        if host_rows.is_large(x):
+            return host_rows.map_windows(function, model, x, dtype)
+        table = buckets.padded(x, (buckets.for_rows(*x.shape), x.shape[1]))
+        result = np.asarray(calls.call(function, model, table))[: len(x)]
+        return np.array(result, dtype if result.dtype.kind == "f" else None)
+
+
+def _apply_narrowed(
+    function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool
+) -> AnyArray:
+    model = placement.to_host(model)
+    offset = [*placement.locations(model).values()][-1] * getattr(model, "with_mean", True)
+    model = placement.cast(placement.shifted(model, -offset), FLOAT32)
+    table = narrowed(x, 0 if inverse else offset)  # type: ignore[arg-type]
+    result = apply(function, model, table)
+    result = placement.cast(result + offset if inverse else result, placement.result_dtype(x))
+    return jax.device_put(result, x.sharding) if isinstance(x, jax.Array) else result
+
+
+def derive(function: Callable[..., Any], model: Any, stacked: bool = False) -> AnyArray:
+    """``function(model)``, in the place of the model."""
+    leaf = jax.tree.leaves(model)[0]
+    with placement.precision(FLOAT32 if must_narrow(leaf.dtype) else leaf.dtype):
+        result = calls.call(function, model, stacked=stacked)
+    return result if isinstance(leaf, jax.Array) else np.array(result)

@@ -1,0 +1,11 @@
+"""Pure, jit-compiled functions: one module per method, one dataset per call.
+
+Every ``fit`` takes ``weights``, which are repeat counts (a row of weight zero is absent, even
+if it holds NaN), and ``dtype``, the dtype to work in if not that of the data. Bad values set
+`Status` bits in ``model.status``; wrong shapes raise when the function is traced.
+"""
+
+from jdimred._numerics.status import FATAL, Status
+from jdimred.core import gda, lda, moments, pca, scaler
+
+__all__ = ["FATAL", "Status", "gda", "lda", "moments", "pca", "scaler"]

@@ -1,0 +1,127 @@
+"""What linear and kernel discriminant analysis share: priors, Fisher's axes and Bayes' rule."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdimred._numerics import eigen
+from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.scales import eps, reciprocal, resolution, root
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core.moments import freedom
+
+
+class Classes(NamedTuple):
+    counts: Array
+    priors: Array
+    divisor: Array
+    status: Array
+
+
+class Axes(NamedTuple):
+    """Discriminant axes as rows, with the prior-weighted variance of the class means on each."""
+
+    vectors: Array
+    between_variance: Array
+    rank: Array
+    status: Array
+
+
+def count_axes(n_components: int | None, n_classes: int, n_features: int) -> tuple[int, int]:
+    """How many axes there are, and how many of them ``transform`` returns."""
+    if n_classes < 2:
+        raise ValueError(f"Discriminant analysis needs at least 2 classes, got {n_classes}.")
+    most = min(n_classes - 1, n_features)
+    if n_components is not None and not 1 <= n_components <= most:
+        raise ValueError(
+            f"n_components must be from 1 to min(n_classes - 1, n_features) = {most}, "
+            f"got {n_components}."
+        )
+    return most, n_components or most
+
+
+def weigh_classes(counts: Array, priors: ArrayLike | None, status: Array) -> Classes:
+    """Priors over the classes that have rows, and the divisor n - K of the pooled covariance."""
+    shares = counts
+    if priors is not None:
+        shares = jnp.asarray(priors, counts.dtype)
+        if shares.shape != counts.shape:
+            raise ValueError(f"priors must have shape {counts.shape}, got {shares.shape}.")
+        status |= flag(~((shares >= 0) & (shares < jnp.inf)), Status.BAD_SETTING)
+        shares = jnp.where(counts > 0, shares, 0)
+    status = unless_fatal(status, flag(jnp.sum(shares > 0) < 2, Status.TOO_FEW_CLASSES))
+    divisor, status = freedom(counts, status, jnp.sum(counts > 0, dtype=counts.dtype))
+    return Classes(counts, shares * reciprocal(jnp.sum(shares)), divisor, status)
+
+
+def between_factor(gaps: Array, classes: Classes) -> Array:
+    """Rows ``B`` with ``B' B`` the prior-weighted covariance of the class means, at most d."""
+    factor = gaps * root(classes.priors)[:, None]
+    return jnp.linalg.qr(factor, mode="r") if factor.shape[0] > factor.shape[1] + 1 else factor
+
+
+def fisher_axes(
+    between: Array, solved: Array, classes: Classes, count: int, noise: ArrayLike = 0.0
+) -> Axes:
+    """Solve ``B' B a = value W a`` with ``a' W a = 1``.
+
+    ``between`` is ``B inv(W) B'`` and ``solved`` is ``B inv(W)``, so the eigenproblem is only
+    as large as the number of classes. ``noise`` is the error of the values, where it is more
+    than rounding.
+    """
+    values, mixing = eigen.leading_eigenpairs((between + between.T) / 2, count)
+    wanted = jnp.arange(count) < jnp.sum(classes.priors > 0) - 1
+    kept = wanted & (values > 16 * eps(values.dtype) * values[0] + noise)
+    unresolved = wanted & (values < resolution(values.dtype) * values[0] + 4 * noise)
+    values = jnp.where(kept, values, 0)
+    vectors = matmul(mixing * reciprocal(root(values))[:, None], solved)
+    status = flag(unresolved, Status.UNRESOLVED)
+    status |= flag(~jnp.isfinite(between), Status.NOT_POSITIVE_DEFINITE)
+    return Axes(vectors, values, jnp.sum(kept, dtype=jnp.int32), status)
+
+
+def axes_of(factor: Array, solved: Array, ridge: ArrayLike, classes: Classes, count: int) -> Axes:
+    """`fisher_axes` for ``solved = factor inv(W + ridge I)``, flagged if the ridge mattered."""
+    between = inner(solved, factor)
+    axes = fisher_axes(between, solved, classes, count)
+    # To first order, this is the share of each axis's separation that the ridge cost.
+    cost = ridge * jnp.sum(axes.vectors**2, axis=1)
+    return axes._replace(status=axes.status | flag(cost > 3e-3, Status.UNRESOLVED))
+
+
+def ratios(axes: Axes, classes: Classes) -> tuple[Array, Array]:
+    """Between- over within-class scatter on each axis, and each axis's share of their sum."""
+    values = axes.between_variance
+    return values * jnp.sum(classes.counts) / classes.divisor, values * reciprocal(jnp.sum(values))
+
+
+def log_joint(z: Array, centroids: Array, priors: Array) -> Array:
+    """``log prior - |z - centroid|^2 / 2``, (n, K): the log posterior, up to a constant a row.
+
+    Distances, unlike the linear form, lose nothing between near classes when a third is far.
+    """
+    log_priors = jnp.where(priors == 0, -jnp.inf, jnp.log(jnp.where(priors == 0, 1, priors)))
+    return log_priors - jnp.sum((z[:, None, :] - centroids) ** 2, axis=2) / 2
+
+
+def decision(z: Array, centroids: Array, priors: Array) -> Array:
+    """``z' centroid - |centroid|^2 / 2 + log prior``, (n, K), or the log odds (n,) of two."""
+    joint = log_joint(z, centroids, priors)
+    if joint.shape[1] == 2:
+        return joint[:, 1] - joint[:, 0]
+    return joint + jnp.sum(z**2, axis=1, keepdims=True) / 2
+
+
+def log_posterior(z: Array, centroids: Array, priors: Array) -> Array:
+    # Evaluated once, or the compiler may round it two ways and a probability exceed 1.
+    joint = jax.lax.optimization_barrier(log_joint(z, centroids, priors))
+    return jax.nn.log_softmax(joint, axis=1)
+
+
+def most_probable(z: Array, centroids: Array, priors: Array) -> Array:
+    """Class codes (n,), and -1 for a row or a model that is not finite."""
+    best = jnp.argmax(log_joint(z, centroids, priors), axis=1).astype(jnp.int32)
+    return jnp.where(jnp.all(jnp.isfinite(z), axis=1), best, -1)

@@ -1,0 +1,189 @@
+"""The two ways to the discriminant axes in a kernel's feature space: exact, and Nystroem."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import cholesky
+from jdimred._numerics.eigen.pairs import start_block
+from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
+from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.status import Status, flag
+from jdimred.core import _discriminant, _kernels, moments
+from jdimred.core._discriminant import Axes, Classes
+from jdimred.core._kernels import Kernel
+
+_MOST_ROWS_FOR_EXACT_TRACE = 512
+_PROBES = 32
+
+
+class Solution(NamedTuple):
+    """Axes as dual coefficients over a basis.
+
+    ``penalised_share`` is the part of each axis's unit variance that is penalty, not data.
+    ``freedom`` is the trace of the ridge smoother: how many parameters the fit has in effect.
+    """
+
+    basis: Array
+    kernel_means: Array
+    axes: Axes
+    centroids: Array
+    penalised_share: Array
+    freedom: Array
+
+
+def _probes(present: Array, dtype: DTypeLike) -> Array:
+    """Rows ``z`` with ``sum z' A z`` the trace of A: exactly if small, else by Hutchinson."""
+    size = present.shape[0]
+    count = size if size <= _MOST_ROWS_FOR_EXACT_TRACE else _PROBES
+    sign = jnp.sign(start_block(1, size, dtype))
+    return (jnp.arange(size) % count == jnp.arange(count)[:, None]) * sign * present
+
+
+def _panels_times(panels: list[Array], rows: Array) -> Array:
+    """``rows @ K`` for the symmetric K whose lower panels these are."""
+    product = jnp.zeros_like(rows)
+    for span, panel in zip(cholesky.panel_spans(rows.shape[1]), panels, strict=True):
+        below = panel[span.stop - span.start :]
+        product = product.at[:, span].add(matmul(rows[:, span.start :], panel))
+        product = product.at[:, span.stop :].add(inner(rows[:, span], below))
+    return product
+
+
+@jax.jit
+def exact(
+    kernel: Kernel, origin: Array, tile: Tile, classes: Classes, ridge: ArrayLike
+) -> Solution:
+    """Solve in the dual, with one Cholesky factorisation of the centred kernel ``G``.
+
+    With ``Y`` the orthonormal class indicators, ``H = inv(G + penalty I)`` and
+    ``E = penalty Y' H Y``, the within-class metric on the class means is ``inv(E) - I``.
+    """
+    x, weights, labels = tile
+    dtype, n_classes = x.dtype, classes.counts.shape[0]
+    columns = cholesky.panel_spans(x.shape[0])
+    present = weights != 0
+    if kernel.form == "precomputed":
+        basis, x = x[:, :0], jnp.where(present & present[:, None], x, 0)
+        panels = [x[span.start :, span] for span in columns]
+        asymmetric = jnp.abs(x - x.T) > eps(jnp.float32) ** 0.5 * jnp.max(jnp.abs(x))
+        status = flag(asymmetric, Status.NOT_POSITIVE_DEFINITE)
+    else:
+        basis = jnp.where(present[:, None], kernel.prepare(blank(x, weights), origin), 0)
+        panels = [kernel(basis[span.start :], basis[span]) for span in columns]
+        status = jnp.int32(0)
+
+    total = jnp.sum(weights)
+    member = labels == jnp.arange(n_classes)[:, None]
+    class_means = _panels_times(panels, member * weights * reciprocal(classes.counts)[:, None])
+    row_means = matmul(classes.counts / total, class_means)
+    grand_mean = matmul(row_means, weights / total)
+    diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
+    trace = matmul(diagonal, weights)
+    least = cholesky.least_ridge(dtype) * jnp.abs(trace)
+    asked = ridge * (trace / total - grand_mean)
+    penalty = jnp.where(trace == 0, 1, jnp.maximum(asked, least))
+
+    roots, shift = root(weights), row_means - grand_mean / 2
+    system = [
+        (panel - shift[span.start :, None] - shift[span]) * roots[span.start :, None] * roots[span]
+        + penalty * jnp.eye(panel.shape[0], panel.shape[1], dtype=dtype)
+        for span, panel in zip(columns, panels, strict=True)
+    ]
+    per_row = reciprocal(root(classes.counts))
+    indicators = member * roots * per_row[:, None]
+    solved, inverse_trace = cholesky.solve_panels(system, indicators, _probes(present, dtype))
+    unexplained = penalty * inner(solved, indicators) + jnp.diag(classes.counts == 0)
+
+    identity = jnp.eye(n_classes, dtype=dtype)
+    factor = root(classes.priors)[:, None] * (identity - classes.priors) * per_row
+    mixed = cholesky.solve(unexplained, factor)
+    between = classes.divisor * inner(mixed - factor, factor)
+    noise = eps(dtype) * trace / (2 * penalty)
+    axes = _discriminant.fisher_axes(
+        between, classes.divisor * mixed, classes, n_classes - 1, noise
+    )
+    dual = matmul(axes.vectors, solved)
+    norms = jnp.sum(dual * (matmul(axes.vectors, indicators) - penalty * dual), axis=1)
+    dual = dual * roots
+    dual = dual - jnp.sum(dual, axis=1, keepdims=True) * weights / total
+    kernel_means = matmul(classes.priors, class_means)
+    status |= axes.status | flag(asked < least, Status.UNRESOLVED)
+    return Solution(
+        basis,
+        kernel_means,
+        axes._replace(vectors=dual, status=status),
+        centroids=inner(class_means - kernel_means, dual),
+        penalised_share=penalty * norms / classes.divisor,
+        freedom=jnp.sum(present) - penalty * inverse_trace,
+    )
+
+
+@jax.jit
+def _survey(
+    kernel: Kernel, origin: Array, landmarks: Array, labels: Array, pivots: Array
+) -> tuple[Array, Array, Array, Array]:
+    """The basis, its own kernel, and class centres and units of the features, read from it.
+
+    The landmarks are a fair sample, so the kernel of all rows is evaluated only once.
+    """
+    basis = kernel.prepare(landmarks, origin)
+    own = kernel(basis, basis)
+    weights = jnp.ones_like(own[0])
+    counts = moments.census(weights, labels, pivots.shape[0])[0]
+    pivots = _kernels.features(kernel, origin, basis, pivots, jnp.zeros_like(pivots[:, 0]))
+    centres, unit = moments.locate(ArrayRows(own, weights, labels), counts, pivots)
+    return basis, own, jnp.where(counts[:, None] > 0, centres, pivots), unit
+
+
+def _feature_term(features: Partial, centres: Array, unit: Array, tile: Tile) -> object:
+    return moments.full_term(centres, unit, tile._replace(x=features(tile.x, tile.weights)))
+
+
+@jax.jit
+def _penalised(
+    basis: Array, own: Array, features: moments.Moments, classes: Classes, ridge: ArrayLike
+) -> Solution:
+    """LDA on the kernel features, where the squared norm of an axis ``a`` is ``a' own a``."""
+    penalty = ridge * (jnp.mean(jnp.diagonal(own)) - jnp.mean(own))
+    data = features.scatter / classes.divisor
+    within = data + penalty / classes.divisor * own
+    norm = reciprocal(root(jnp.diagonal(within)))
+    kernel_means, residual, gaps = moments.centred_means(features, classes.priors)
+    factor = _discriminant.between_factor(gaps * norm, classes)
+    correlation = jnp.where(jnp.eye(own.shape[0], dtype=bool), 1, within * norm * norm[:, None])
+    targets = jnp.concatenate([factor, data * norm * norm[:, None]])
+    solved, rounding = cholesky.solve_semidefinite(correlation, targets)
+    solved, smoother = solved[: factor.shape[0]], solved[factor.shape[0] :]
+    count = min(classes.counts.shape[0] - 1, own.shape[0])
+    axes = _discriminant.axes_of(factor, solved, rounding, classes, count)
+    dual = axes.vectors * norm
+    share = penalty / classes.divisor * jnp.sum(matmul(dual, own) * dual, axis=1)
+    # The between-class scatter adds to the freedom that the within-class scatter has.
+    ratios = _discriminant.ratios(axes, classes)[0]
+    freedom = jnp.trace(smoother) + jnp.sum(share * ratios / (1 + ratios))
+    centroids = inner(gaps + residual, dual)
+    return Solution(basis, kernel_means, axes._replace(vectors=dual), centroids, share, freedom)
+
+
+def nystroem(
+    kernel: Kernel,
+    origin: Array,
+    rows: Rows,
+    picked: Array,
+    first: Array,
+    classes: Classes,
+    ridge: ArrayLike,
+) -> Solution:
+    basis, own, centres, unit = _survey(
+        kernel, origin, rows.take(picked), rows.labels[picked], rows.take(first)
+    )
+    features = Partial(_kernels.features, kernel, origin, basis)
+    sums = rows.sum(Partial(_feature_term, features, centres, unit), width=basis.shape[0])
+    summary = moments.from_sums(classes.counts, centres, unit, sums, classes.status, rows.data_eps)
+    return _penalised(basis, own, summary, classes, ridge)

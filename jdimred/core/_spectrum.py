@@ -1,0 +1,123 @@
+"""Four ways to the leading eigenpairs of the scatter of centred, scaled rows."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jdimred._numerics import eigen, hardware
+from jdimred._numerics.control import host_loop
+from jdimred._numerics.eigen import Eigenpairs
+from jdimred._numerics.products import gram, inner, matmul, transposed
+from jdimred._numerics.rows import ArrayRows, Rows, Tile
+from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred.core.moments import Moments, deviations
+
+SOLVERS = ("covariance", "gram", "krylov", "svd")
+
+
+class Frame(NamedTuple):
+    """Rows are analysed as ``((x - centre) / unit - drift) * factor``.
+
+    ``drift`` is what rounding cut from the centre. ``factor`` standardises, or brings all
+    columns to one unit.
+    """
+
+    centre: Array
+    unit: Array
+    drift: Array
+    factor: Array
+
+    @staticmethod
+    def of(moments: Moments, factor: Array) -> "Frame":
+        return Frame(moments.means, moments.unit, moments.mean_residuals / moments.unit, factor)
+
+    def apply(self, tile: Tile) -> Array:
+        return (deviations(self.centre, self.unit, tile) - self.drift) * self.factor
+
+
+def choose_solver(n_rows: int, n_features: int, count: int) -> str:
+    """The solver that needs the least time for ``count`` eigenpairs at this shape."""
+    # A Krylov fit takes about eight passes. An accelerator forms a product so much faster
+    # than it runs the small steps between passes that they pay only much later.
+    blocks_to_win = 48 if hardware.on_cpu() else 320
+    if min(n_rows, n_features) >= blocks_to_win * eigen.krylov_block_size(count):
+        return "krylov"
+    return "covariance" if n_rows >= n_features else "gram"
+
+
+@partial(jax.jit, static_argnames="count")
+def by_covariance(moments: Moments, factor: Array, count: int) -> Eigenpairs:
+    return eigen.leading_eigenpairs(moments.scaled_scatter * factor * factor[:, None], count)
+
+
+def _scatter_term(frame: Frame, block: Array, tile: Tile) -> Array:
+    z = frame.apply(tile)
+    return matmul(transposed(inner(z, block) * tile.weights[:, None]), z)
+
+
+def _scatter_times(rows: Rows, frame: Frame, block: Array) -> Array:
+    return rows.sum(Partial(_scatter_term, frame, block))
+
+
+def _weighted(frame: Frame, tile: Tile) -> Array:
+    return frame.apply(tile) * root(tile.weights)[:, None]
+
+
+@partial(jax.jit, static_argnames="count")
+def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
+    z = _weighted(frame, tile)
+    values, left = eigen.leading_eigenpairs(gram(z), count)
+    axes = matmul(left, z)
+    real = values > 16 * eps(z.dtype) * values[0]
+    return Eigenpairs(values, axes * (real * reciprocal(jnp.linalg.norm(axes, axis=1)))[:, None])
+
+
+def _absorb(frame: Frame, triangle: Array, tile: Tile) -> Array:
+    return jnp.linalg.qr(jnp.concatenate([triangle, _weighted(frame, tile)]), mode="r")
+
+
+@partial(jax.jit, static_argnames="count")
+def _singular_pairs(matrix: Array, count: int) -> Eigenpairs:
+    # LAPACK may not return on NaN. The moments have flagged such rows already.
+    finite = jnp.where(jnp.isfinite(matrix), matrix, 0)
+    _, values, axes = jnp.linalg.svd(finite, full_matrices=False)
+    return Eigenpairs(values**2, axes).first(count)
+
+
+def _by_svd(rows: Rows, frame: Frame, count: int) -> Eigenpairs:
+    if rows.n_rows < rows.n_features:
+        matrix = _weighted(frame, Tile(rows.whole(), rows.weights, rows.labels))
+    else:
+        empty = jnp.zeros((rows.n_features, rows.n_features), rows.dtype)
+        matrix = rows.fold(Partial(_absorb, frame), empty)
+    return _singular_pairs(matrix, count)
+
+
+def from_rows(
+    rows: Rows, frame: Frame, count: int, solver: str, tol: ArrayLike | None
+) -> tuple[Eigenpairs, Array | bool]:
+    """Eigenpairs by a solver that reads the rows, and whether it failed to converge."""
+    traced = isinstance(rows, ArrayRows)
+    operator = Partial(_scatter_times, rows, frame)
+    if traced:
+        rows, frame, tol = lax.stop_gradient((rows, frame, tol))
+    unfinished: Array | bool = False
+    if solver == "gram":
+        pairs = _by_gram(frame, Tile(rows.whole(), rows.weights, rows.labels), count)
+    elif solver == "svd":
+        pairs = _by_svd(rows, frame, count)
+    else:
+        pairs, unfinished = eigen.krylov_eigenpairs(
+            partial(_scatter_times, rows, frame),
+            rows.n_features,
+            count,
+            rows.dtype,
+            eps(rows.dtype) ** 0.5 if tol is None else tol,
+            lax.while_loop if traced else host_loop,
+        )
+    return eigen.differentiable(operator, pairs) if traced else pairs, unfinished

@@ -1,0 +1,95 @@
+"""Solves with the shrunk within-class correlation ``W = (1 - s) R + s I``.
+
+``R`` is given as a (d, d) matrix or, for wide data, as fewer rows ``Z`` with ``R = Z' Z``.
+Columns that are not ``active`` are uncorrelated with all others and have variance 1.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdimred._numerics import cholesky, eigen
+from jdimred._numerics.control import rarely
+from jdimred._numerics.products import gram, inner, matmul
+from jdimred._numerics.scales import eps, reciprocal, root
+
+_ROWS_PER_COLUMN = 3
+
+
+class Solution(NamedTuple):
+    rows: Array
+    shrinkage: Array
+    ridge: Array
+
+
+def is_wide(within: Array) -> bool:
+    return within.shape[0] < within.shape[1]
+
+
+def times(within: Array, rows: Array) -> Array:
+    """``rows @ R``."""
+    return matmul(inner(rows, within) if is_wide(within) else rows, within)
+
+
+def _estimate(sum_of_squares: Array, n_active: Array, divisor: Array) -> Array:
+    """Oracle approximating shrinkage: Chen, Wiesel, Eldar and Hero (2010), equation 23."""
+    correction = 2 * reciprocal(n_active)
+    above = (1 - correction) * sum_of_squares + n_active**2
+    below = (divisor + 1 - correction) * (sum_of_squares - n_active)
+    return jnp.where(below > above, above * reciprocal(below), 1)
+
+
+def _spectral(pairs: eigen.Eigenpairs, rows: Array, shrinkage: Array, null_weight: Array) -> Array:
+    values, vectors = pairs
+    real = values > vectors.shape[0] * eps(values.dtype) * values[0]
+    along = inner(rows, vectors) * real
+    inverse = reciprocal(real * ((1 - shrinkage) * values + shrinkage))
+    return matmul(along * inverse, vectors) + null_weight * (rows - matmul(along, vectors))
+
+
+def solve(
+    within: Array,
+    active: Array,
+    rows: Array,
+    total: Array,
+    divisor: Array,
+    shrinkage: ArrayLike | None,
+    always_shrink: bool,
+) -> Solution:
+    """``rows @ inv(W)``, with the shrinkage that was used and the ridge that rounding needed."""
+    dtype, wide = within.dtype, is_wide(within)
+    within = within * active if wide else within * active * active[:, None]
+    square = gram(within) if wide else within
+    identity = jnp.eye(square.shape[0], dtype=dtype)
+    n_active = jnp.sum(active, dtype=dtype)
+    if shrinkage is None:
+        needed = always_shrink | (total < _ROWS_PER_COLUMN * n_active)
+        amount = jnp.where(needed, _estimate(jnp.sum(square**2), n_active, divisor), 0)
+    else:
+        amount = jnp.asarray(shrinkage, dtype)
+    least = eps(dtype) ** 0.5
+    # With fewer degrees of freedom than columns, some direction separates any labelling.
+    # Classical LDA ignores such directions. With enough rows they are real, and dominate.
+    underdetermined = (amount == 0) & (divisor < n_active)
+
+    def spectral() -> Array:
+        values, vectors = eigen.leading_eigenpairs(square, square.shape[0])
+        if wide:
+            vectors = matmul(vectors * reciprocal(root(values))[:, None], within)
+        null_weight = jnp.where(underdetermined, 0, 1 / jnp.maximum(amount, least))
+        return _spectral(eigen.Eigenpairs(values, vectors), rows * active, amount, null_weight)
+
+    if wide:
+        # Woodbury's identity divides by the shrinkage, so it cannot serve one near zero.
+        safe = jnp.maximum(amount, least)
+        dual = cholesky.solve((1 - safe) * square + safe * identity, inner(rows, within))
+        solved = (rows - (1 - safe) * matmul(dual, within)) / safe
+        solved, ridge = rarely(amount < least, spectral, solved), jnp.zeros((), dtype)
+    else:
+        shrunk = jnp.where(identity == 1, 1, (1 - amount) * square)
+        solved, ridge = cholesky.solve_semidefinite(shrunk, rows)
+        if shrinkage is not None:
+            solved = rarely(underdetermined, spectral, solved)
+    return Solution(jnp.where(active, solved, rows), amount, ridge)

@@ -1,0 +1,264 @@
+"""Generalised discriminant analysis: LDA in the feature space of a kernel.
+
+The axes solve ``S_b a = ratio (S_w + penalty I) a`` in that space. The penalty is ``ridge``
+times the total variance there, so ``ridge`` does not depend on the kernel's scale.
+Reference: Baudat and Anouar, Neural Computation 12 (2000), 2385-2404.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import eigen
+from jdimred._numerics.products import inner
+from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, as_table, map_rows
+from jdimred._numerics.scales import eps, reciprocal
+from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core import _discriminant, _kernel_solvers, _kernels, moments
+from jdimred.core._discriminant import Classes
+from jdimred.core._kernels import Kernel, KernelFunction
+from jdimred.core._model import location, model, static
+
+MOST_EXACT_ROWS = 16384
+DEFAULT_LANDMARKS = 2048
+# Even an axis that is not expected to generalise should still break ties between classes.
+_LEAST_CONTRACTION = 0.05
+
+
+@model
+class GDAModel:
+    """All ``a = K - 1`` axes, over m basis rows: the training rows or the landmarks.
+
+    The scores are ``(kernel(x, basis) - kernel_means) @ dual_coef``.
+
+    Attributes
+    ----------
+    counts, priors : (K,)
+    kernel : Kernel
+    origin : (d,)
+    basis : (m, d)
+        Prepared for the kernel. It has no columns if the kernel is precomputed.
+    kernel_means : (m,)
+    dual_coef : (m, a)
+        Zero past ``rank``.
+    centroids : (K, a)
+        The class means on the axes. The largest on each axis is positive.
+    held_out_centroids, held_out_std : (K, a), (a,)
+        The class means and within-class spread to expect of new rows. Classification uses them.
+    fisher_ratios, explained_variance_ratio : (a,)
+    rank, status : int
+    n_components : int
+        How many axes `transform` returns. Classification uses all.
+    """
+
+    counts: Array
+    priors: Array
+    kernel: Kernel
+    origin: Array = location()
+    basis: Array
+    kernel_means: Array
+    dual_coef: Array
+    centroids: Array
+    held_out_centroids: Array
+    held_out_std: Array
+    fisher_ratios: Array
+    explained_variance_ratio: Array
+    rank: Array
+    status: Array
+    n_components: int = static()
+
+    @property
+    def gamma(self) -> Array:
+        return self.kernel.gamma
+
+
+def _on_new_rows(
+    solution: _kernel_solvers.Solution, ratios: Array, total: Array
+) -> tuple[Array, Array]:
+    """The factor by which the class means draw together on new rows, and the spread there.
+
+    Training rows sit too close to their class mean, which would make probabilities far too
+    sure. Generalised cross-validation (Golub, Heath and Wahba, 1979) undoes that: leaving a
+    row out divides its residual by ``1 - leverage``.
+    """
+    slack = jnp.maximum(1 - (solution.freedom + 1) / total, eps(total.dtype) ** 0.5)
+    contraction = 1 - (1 - slack) / slack * reciprocal(ratios)
+    spread = jnp.sqrt(jnp.maximum((1 - solution.penalised_share) / slack**2, 1))
+    return jnp.maximum(contraction, _LEAST_CONTRACTION), spread
+
+
+@partial(jax.jit, static_argnames=("n_components", "data_eps"))
+def _finish(
+    kernel: Kernel,
+    origin: Array,
+    solution: _kernel_solvers.Solution,
+    classes: Classes,
+    ridge: ArrayLike,
+    n_components: int,
+    data_eps: float,
+) -> GDAModel:
+    basis, kernel_means, axes, centroids = solution[:4]
+    centroids = jnp.where(classes.counts[:, None] > 0, centroids, 0)
+    # Dual coefficients change when a row is repeated; the centroids do not.
+    sign = eigen.signs(centroids.T, data_eps)
+    valid = (jnp.asarray(ridge) >= 0) & jnp.isfinite(ridge)
+    status = classes.status | flag(~valid, Status.BAD_SETTING)
+    status = unless_fatal(status, flag(~jnp.isfinite(kernel_means), Status.OUT_OF_RANGE))
+    status = unless_fatal(status, axes.status)
+    fisher_ratios, explained = _discriminant.ratios(axes, classes)
+    contraction, spread = _on_new_rows(solution, fisher_ratios, jnp.sum(classes.counts))
+    fitted = GDAModel(
+        counts=classes.counts,
+        priors=classes.priors,
+        kernel=kernel,
+        origin=origin,
+        basis=basis,
+        kernel_means=kernel_means,
+        dual_coef=axes.vectors.T * sign,
+        centroids=centroids * sign,
+        held_out_centroids=centroids * sign * contraction,
+        held_out_std=spread,
+        fisher_ratios=fisher_ratios,
+        explained_variance_ratio=explained,
+        rank=axes.rank,
+        status=status,
+        n_components=n_components,
+    )
+    return spoil(fitted, status)
+
+
+@partial(jax.jit, static_argnames="n_classes")
+def _weigh(
+    weights: Array, labels: Array, priors: ArrayLike | None, status: Array, n_classes: int
+) -> tuple[Classes, Array]:
+    counts, first, flags = moments.census(weights, labels, n_classes)
+    return _discriminant.weigh_classes(counts, priors, status | flags), first
+
+
+@partial(
+    jax.jit,
+    static_argnames=("n_classes", "n_components", "kernel", "degree", "n_landmarks", "dtype"),
+)
+def fit(
+    x: ArrayLike | Rows,
+    y: ArrayLike | None,
+    *,
+    n_classes: int,
+    n_components: int | None = None,
+    weights: ArrayLike | None = None,
+    priors: ArrayLike | None = None,
+    kernel: str | KernelFunction = "rbf",
+    gamma: ArrayLike | None = None,
+    degree: int = 3,
+    coef0: ArrayLike = 1.0,
+    ridge: ArrayLike = 0.1,
+    n_landmarks: int | None = None,
+    key: Array | None = None,
+    dtype: DTypeLike | None = None,
+) -> GDAModel:
+    """Find the kernel discriminant axes of labelled rows.
+
+    Parameters
+    ----------
+    x : (n, d), or the (n, n) kernel matrix if ``kernel`` is "precomputed"
+    y : (n,) integer codes in ``0 .. n_classes - 1``
+    n_components : int, optional
+        How many axes `transform` returns; ``n_classes - 1`` by default.
+    priors : (n_classes,), optional
+    kernel : {"rbf", "poly", "linear", "precomputed"} or callable
+        ``exp(-gamma |a - b|^2)``, ``(gamma a'b + coef0)^degree``, ``a'b``, or a JAX function
+        from tables (n, d) and (m, d) to their (n, m) kernel.
+    gamma : float or (d,), optional
+        One over the total variance by default (for "poly", over the mean squared norm).
+        A vector gives each column its own width.
+    ridge : float
+        The penalty, in units of the total variance in feature space.
+    n_landmarks : int, optional
+        Look for the axes in the span of this many rows (Nystroem), in one pass and with memory
+        that does not grow with n. By default the fit is exact up to 16,384 rows and takes
+        2048 landmarks above that.
+    key : PRNG key, optional
+        Draws the landmarks. There is a fixed default.
+    """
+    rows = as_rows(x, y, weights, dtype)
+    _kernels.check_form(kernel, degree)
+    if kernel == "precomputed":
+        if rows.n_rows != rows.n_features:
+            shape = (rows.n_rows, rows.n_features)
+            raise ValueError(f"A precomputed kernel must be square, got shape {shape}.")
+        if n_landmarks is not None:
+            raise ValueError("n_landmarks needs the rows themselves, not a precomputed kernel.")
+        present = rows.weights != 0
+        rows = ArrayRows(jnp.where(present, rows.whole(), 0), rows.weights, rows.labels)
+    elif n_landmarks is None and rows.n_rows > MOST_EXACT_ROWS:
+        n_landmarks = DEFAULT_LANDMARKS
+    if n_landmarks is not None and n_landmarks < 1:
+        raise ValueError(f"n_landmarks must be positive, got {n_landmarks}.")
+    n_components = _discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
+
+    columns = moments.accumulate(rows, diagonal=True)
+    configured, origin, status = _kernels.configure(columns, kernel, gamma, degree, coef0)
+    classes, first = _weigh(rows.weights, rows.labels, priors, status, n_classes)
+    if n_landmarks is None:
+        tile = Tile(rows.whole(), rows.weights, rows.labels)
+        solution = _kernel_solvers.exact(configured, origin, tile, classes, ridge)
+    else:
+        picked = _kernels.pick_landmarks(rows.weights, key, n_landmarks)
+        solution = _kernel_solvers.nystroem(configured, origin, rows, picked, first, classes, ridge)
+    return _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
+
+
+def _project(model: GDAModel, x: ArrayLike, then: Callable[[Array], Array], count: int) -> Array:
+    kernel, axes = model.kernel, model.dual_coef[:, :count].T
+
+    def scores(tile: Array) -> Array:
+        values = tile = tile.astype(jnp.result_type(tile, axes))
+        if kernel.form != "precomputed":
+            values = kernel(kernel.prepare(tile, model.origin), model.basis.astype(tile.dtype))
+        # An infinite cell can give a finite kernel, which must not pass for a result.
+        finite = jnp.all(jnp.isfinite(tile), axis=1, keepdims=True)
+        return then(jnp.where(finite, inner(values - model.kernel_means, axes), jnp.nan))
+
+    x = as_table(x, model.origin.shape[0])
+    return map_rows(scores, x, max(axes.shape[1], model.centroids.size))
+
+
+def _classify(model: GDAModel, x: ArrayLike, rule: Callable[..., Array]) -> Array:
+    count = model.dual_coef.shape[1]
+    spread = model.held_out_std
+    centroids = model.held_out_centroids / spread
+    return _project(model, x, lambda z: rule(z / spread, centroids, model.priors), count)
+
+
+@jax.jit
+def transform(model: GDAModel, x: ArrayLike) -> Array:
+    """The scores (n, n_components) of rows, or of their kernel with the training rows."""
+    return _project(model, x, lambda z: z, model.n_components)
+
+
+@jax.jit
+def decision_function(model: GDAModel, x: ArrayLike) -> Array:
+    """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
+    return _classify(model, x, _discriminant.decision)
+
+
+@jax.jit
+def predict_log_proba(model: GDAModel, x: ArrayLike) -> Array:
+    """The log posterior probabilities (n, K)."""
+    return _classify(model, x, _discriminant.log_posterior)
+
+
+@jax.jit
+def predict_proba(model: GDAModel, x: ArrayLike) -> Array:
+    """The posterior probabilities (n, K)."""
+    return jnp.exp(predict_log_proba(model, x))
+
+
+@jax.jit
+def predict(model: GDAModel, x: ArrayLike) -> Array:
+    """The most probable class codes (n,); -1 for a row that is not finite."""
+    return _classify(model, x, _discriminant.most_probable)

@@ -1,0 +1,281 @@
+"""Linear discriminant analysis, as a projection and as a classifier.
+
+The axes solve ``S_b a = ratio S_w a`` and have unit pooled within-class variance. The pooled
+covariance divides by n - K. Priors weight the between-class scatter and move the intercept.
+Reference: Venables and Ripley, *Modern Applied Statistics with S* (2002), section 12.1.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import eigen
+from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
+from jdimred._numerics.scales import reciprocal, root
+from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core import _discriminant, _within
+from jdimred.core._model import location, model, static
+from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
+
+# A column whose spread within classes is below the first share of the gap between them has an
+# all but infinite Fisher ratio, which would drown the other axes. It is given the second share.
+_SEPARATING_SPREAD = 1e-5
+_STAND_IN_SPREAD = 1e-2
+
+
+@model
+class LDAModel:
+    """All ``a = min(K - 1, d)`` discriminant axes. Those past ``rank`` are zero.
+
+    Attributes
+    ----------
+    counts, priors : (K,)
+        Both are zero for a class that has no rows.
+    means : (K, d)
+    xbar : (d,)
+        The prior-weighted mean, which `transform` sends to the origin.
+    scalings : (d, a)
+    centroids : (K, a)
+        The class means on the axes.
+    fisher_ratios, explained_variance_ratio : (a,)
+        Between- over within-class scatter on each axis, and its share of their sum.
+    structure : (d, a)
+        The correlation of each variable with each axis over the training rows.
+    shrinkage : float
+    within_std : (d,)
+    within : (d, d), or (n, d) for wide data
+        The within-class correlation, or rows whose cross-product it is.
+    rank, status : int
+    n_components : int
+        How many axes `transform` returns. Classification uses all.
+    """
+
+    counts: Array
+    priors: Array
+    means: Array = location()
+    xbar: Array = location()
+    scalings: Array
+    centroids: Array
+    fisher_ratios: Array
+    explained_variance_ratio: Array
+    structure: Array
+    shrinkage: Array
+    within_std: Array
+    within: Array
+    rank: Array
+    status: Array
+    n_components: int = static()
+
+
+def _structure(
+    within: Array, relative_std: Array, gaps: Array, classes: _discriminant.Classes, axes: Array
+) -> Array:
+    """Total correlations (d, a), from standardised gaps and axes."""
+    shares = classes.counts / classes.divisor
+    gaps = gaps - matmul(shares / jnp.sum(shares), gaps)
+    covariance = _within.times(within, axes * relative_std) * relative_std
+    covariance += matmul(inner(axes, gaps) * shares, gaps)
+    column_std = root(relative_std**2 + matmul(shares, gaps**2))
+    axis_std = root(jnp.sum(covariance * axes, axis=1))
+    return covariance.T * reciprocal(axis_std) * reciprocal(column_std)[:, None]
+
+
+@partial(jax.jit, static_argnames=("n_components", "always_shrink"))
+def _solve(
+    moments: Moments,
+    wide_rows: Tile | None,
+    priors: ArrayLike | None,
+    shrinkage: ArrayLike | None,
+    n_components: int | None,
+    always_shrink: bool,
+) -> LDAModel:
+    count, n_components = _discriminant.count_axes(n_components, *moments.means.shape)
+    if always_shrink and shrinkage is not None:
+        raise ValueError("Give either a shrinkage or always_shrink=True, not both.")
+    classes = _discriminant.weigh_classes(moments.counts, priors, moments.status)
+    xbar, xbar_residual, gaps = centred_means(moments, classes.priors)
+
+    norm = reciprocal(root(moments.scaled_squares))
+    if wide_rows is None:
+        within = moments.scaled_scatter * norm * norm[:, None]
+    else:
+        drift = (moments.mean_residuals / moments.unit).at[wide_rows.labels].get(mode="clip")
+        within = deviations(moments.means, moments.unit, wide_rows) - drift
+        within = within * root(wide_rows.weights)[:, None] * norm
+
+    within_std = moments.spread(classes.divisor)
+    reach = jnp.max(jnp.abs(gaps), axis=0)
+    active = within_std > _SEPARATING_SPREAD * reach
+    scale = jnp.where(active, within_std, _STAND_IN_SPREAD * reach)
+    standard_gaps = gaps * reciprocal(scale)
+    factor = _discriminant.between_factor(standard_gaps, classes)
+    solution = _within.solve(
+        within, active, factor, jnp.sum(classes.counts), classes.divisor, shrinkage, always_shrink
+    )
+    axes = _discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
+    scalings = axes.vectors * reciprocal(scale)
+    sign = eigen.signs(scalings, moments.data_eps)[:, None]
+    standard_axes, scalings = axes.vectors * sign, scalings * sign
+
+    amount = solution.shrinkage
+    status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
+    coarse = is_coarse(xbar, within_std + reach, moments.data_eps)
+    status = unless_fatal(status, axes.status | flag(coarse, Status.COARSE_COLUMN))
+    fisher_ratios, explained = _discriminant.ratios(axes, classes)
+    relative_std = within_std * reciprocal(scale)
+    fitted = LDAModel(
+        counts=classes.counts,
+        priors=classes.priors,
+        means=jnp.where(classes.counts[:, None] > 0, moments.means, jnp.nan),
+        xbar=xbar,
+        scalings=scalings.T,
+        centroids=inner(gaps + xbar_residual, scalings),
+        fisher_ratios=fisher_ratios,
+        explained_variance_ratio=explained,
+        structure=_structure(within, relative_std, standard_gaps, classes, standard_axes),
+        shrinkage=amount,
+        within_std=within_std,
+        within=within,
+        rank=axes.rank,
+        status=status,
+        n_components=n_components,
+    )
+    return spoil(fitted, status)
+
+
+@partial(jax.jit, static_argnames=("n_components", "always_shrink"))
+def fit_moments(
+    moments: Moments,
+    *,
+    n_components: int | None = None,
+    priors: ArrayLike | None = None,
+    shrinkage: ArrayLike | None = None,
+    always_shrink: bool = False,
+) -> LDAModel:
+    """`fit`, from the class moments of the rows."""
+    if moments.is_diagonal:
+        raise ValueError("LDA needs the full scatter; fit the moments with diagonal=False.")
+    return _solve(moments, None, priors, shrinkage, n_components, always_shrink)
+
+
+@partial(jax.jit, static_argnames=("n_classes", "n_components", "always_shrink", "dtype"))
+def fit(
+    x: ArrayLike | Rows,
+    y: ArrayLike | None,
+    *,
+    n_classes: int,
+    n_components: int | None = None,
+    weights: ArrayLike | None = None,
+    priors: ArrayLike | None = None,
+    shrinkage: ArrayLike | None = None,
+    always_shrink: bool = False,
+    dtype: DTypeLike | None = None,
+) -> LDAModel:
+    """Find the discriminant axes of labelled rows.
+
+    Parameters
+    ----------
+    x : (n, d)
+        If n < d, no (d, d) matrix is built.
+    y : (n,) integer codes in ``0 .. n_classes - 1``
+    n_components : int, optional
+        How many axes `transform` returns; all by default.
+    priors : (n_classes,), optional
+        The class shares by default. Rescaled to sum to 1 over the classes that have rows.
+    shrinkage : float in [0, 1], optional
+        The within-class covariance becomes ``(1 - s) S + s diag(S)``. By default s is 0,
+        unless there are fewer than three rows per varying column; then it is estimated.
+    always_shrink : bool
+        Estimate the shrinkage however many rows there are.
+    """
+    rows = as_rows(x, y, weights, dtype)
+    wide = rows.n_rows < rows.n_features
+    moments = accumulate(rows, n_classes, diagonal=wide)
+    wide_rows = Tile(rows.whole(), rows.weights, rows.labels) if wide else None
+    return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink)
+
+
+def _project(model: LDAModel, x: ArrayLike, then: Callable[[Array], Array], count: int) -> Array:
+    axes = model.scalings[:, :count].T
+    x = as_table(x, axes.shape[1])
+    return map_rows(lambda tile: then(inner(tile - model.xbar, axes)), x, model.centroids.size)
+
+
+def _classify(model: LDAModel, x: ArrayLike, rule: Callable[..., Array]) -> Array:
+    count = model.scalings.shape[1]
+    return _project(model, x, lambda z: rule(z, model.centroids, model.priors), count)
+
+
+@jax.jit
+def transform(model: LDAModel, x: ArrayLike) -> Array:
+    """The discriminant scores (n, n_components) of ``x`` (n, d)."""
+    return _project(model, x, lambda z: z, model.n_components)
+
+
+@jax.jit
+def decision_function(model: LDAModel, x: ArrayLike) -> Array:
+    """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
+    return _classify(model, x, _discriminant.decision)
+
+
+@jax.jit
+def predict_log_proba(model: LDAModel, x: ArrayLike) -> Array:
+    """The log posterior probabilities (n, K)."""
+    return _classify(model, x, _discriminant.log_posterior)
+
+
+@jax.jit
+def predict_proba(model: LDAModel, x: ArrayLike) -> Array:
+    """The posterior probabilities (n, K)."""
+    return jnp.exp(predict_log_proba(model, x))
+
+
+@jax.jit
+def predict(model: LDAModel, x: ArrayLike) -> Array:
+    """The most probable class codes (n,); -1 for a row that is not finite."""
+    return _classify(model, x, _discriminant.most_probable)
+
+
+@jax.jit
+def coef(model: LDAModel) -> Array:
+    """The slopes of `decision_function`: (K, d), or (1, d) for two classes."""
+    slopes = inner(model.centroids, model.scalings)
+    return slopes[1:] - slopes[:1] if slopes.shape[0] == 2 else slopes
+
+
+@jax.jit
+def intercept(model: LDAModel) -> Array:
+    """`decision_function` at the origin: (K,), or (1,) for two classes."""
+    at_centre = decision_function(model, model.xbar[None]).reshape(-1)
+    return at_centre - matmul(coef(model), model.xbar)
+
+
+def _divisor(model: LDAModel) -> Array:
+    return jnp.sum(model.counts - (model.counts > 0))
+
+
+@jax.jit
+def within_scatter(model: LDAModel) -> Array:
+    """``S_w = sum_i w_i (x_i - mean_k)(x_i - mean_k)'``, (d, d), before shrinkage."""
+    within = model.within
+    correlation = matmul(within.T, within) if _within.is_wide(within) else within
+    return correlation * model.within_std * model.within_std[:, None] * _divisor(model)
+
+
+@jax.jit
+def between_scatter(model: LDAModel) -> Array:
+    """``S_b = n sum_k prior_k (mean_k - xbar)(mean_k - xbar)'``, (d, d)."""
+    gaps = jnp.where(model.counts[:, None] == 0, 0, model.means - model.xbar)
+    return matmul(gaps.T * model.priors * jnp.sum(model.counts), gaps)
+
+
+@jax.jit
+def covariance(model: LDAModel) -> Array:
+    """The pooled within-class covariance (d, d), after shrinkage."""
+    pooled = within_scatter(model) / _divisor(model)
+    return jnp.where(jnp.eye(pooled.shape[0], dtype=bool), pooled, (1 - model.shrinkage) * pooled)

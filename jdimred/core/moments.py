@@ -1,0 +1,270 @@
+"""Weighted class counts, class means and one pooled centred scatter.
+
+Moments of separate rows `merge` into the moments of all of them, and every linear method has a
+``fit_moments``. So they can be accumulated over a stream or inside a training step.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics.products import assemble, matmul, scatter_blocks
+from jdimred._numerics.rows import Rows, Tile, as_rows, blank
+from jdimred._numerics.scales import eps, power_of_two, reciprocal, root, two_sum
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core._model import model, static
+
+
+@model
+class Moments:
+    """Sufficient statistics of weighted rows in K classes.
+
+    Attributes
+    ----------
+    counts : (K,)
+        Total weight of each class.
+    means, mean_residuals : (K, d)
+        Class means, and what rounding cut from them. The second keeps differences between
+        means accurate far from the origin.
+    unit : (d,)
+        A power of two near each column's spread, so that no square overflows or underflows.
+    scaled_scatter : (d, d), or (d,) for the diagonal alone
+        ``sum_i w_i z_i z_i'`` with ``z_i = (x_i - mean of its class) / unit``.
+    status : int
+    data_eps : float
+        Machine epsilon of the data.
+    """
+
+    counts: Array
+    means: Array
+    mean_residuals: Array
+    unit: Array
+    scaled_scatter: Array
+    status: Array
+    data_eps: float = static()
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.scaled_scatter.ndim == self.unit.ndim
+
+    @property
+    def scatter(self) -> Array:
+        """The pooled within-class scatter in the data's units."""
+        return _rescaled(self, self.unit)
+
+    @property
+    def scaled_squares(self) -> Array:
+        """The diagonal of ``scaled_scatter``."""
+        if self.is_diagonal:
+            return self.scaled_scatter
+        return jnp.diagonal(self.scaled_scatter, axis1=-2, axis2=-1)
+
+    def spread(self, divisor: ArrayLike) -> Array:
+        """Each column's within-class standard deviation, for this divisor."""
+        return self.unit * root(self.scaled_squares / divisor)
+
+
+def _rescaled(moments: Moments, factor: Array) -> Array:
+    # One factor at a time: the square of a constant column's factor may overflow.
+    if moments.is_diagonal:
+        return moments.scaled_scatter * factor * factor
+    return moments.scaled_scatter * factor[..., None, :] * factor[..., :, None]
+
+
+def _of_class(table: Array, labels: Array) -> Array:
+    return table if table.shape[0] == 1 else table.at[labels].get(mode="clip")
+
+
+def _class_sums(values: Array, tile: Tile, n_classes: int) -> Array:
+    if n_classes == 1:
+        return matmul(tile.weights, values)[None]
+    # A product rather than a scatter-add, which on CUDA does not repeat exactly.
+    return matmul((tile.labels == jnp.arange(n_classes)[:, None]) * tile.weights, values)
+
+
+def deviations(centres: Array, unit: Array, tile: Tile) -> Array:
+    """Each row less the centre of its class, in units."""
+    return blank((tile.x - _of_class(centres, tile.labels)) * (1 / unit), tile.weights)
+
+
+@partial(jax.jit, static_argnames="n_classes")
+def census(weights: Array, labels: Array, n_classes: int) -> tuple[Array, Array, Array]:
+    """Each class's total weight and first present row, and the flags of weights and labels."""
+    if n_classes == 1:
+        labels = jnp.zeros_like(labels)
+    member = labels == jnp.arange(n_classes)[:, None]
+    index = jnp.arange(labels.shape[0], dtype=jnp.int32)
+    first = jnp.min(jnp.where(member & (weights > 0), index, labels.shape[0] - 1), axis=1)
+    bad_weight = ~((weights >= 0) & (weights < jnp.inf))
+    bad_label = ((labels < 0) | (labels >= n_classes)) & (weights != 0)
+    status = jnp.max(bad_weight * int(Status.BAD_WEIGHTS) + bad_label * int(Status.BAD_LABELS))
+    return jnp.sum(member * weights, axis=1), first, status.astype(jnp.int32)
+
+
+def _first_order(pivots: Array, tile: Tile) -> tuple[Array, Array]:
+    offsets = blank(tile.x - _of_class(pivots, tile.labels), tile.weights)
+    size = jnp.sum(jnp.abs(offsets) * tile.weights[:, None], axis=0)
+    return _class_sums(offsets, tile, pivots.shape[0]), size
+
+
+@jax.jit
+def _centres_and_unit(
+    pivots: Array, counts: Array, sums: Array, size: Array
+) -> tuple[Array, Array]:
+    centres = jnp.where(counts[:, None] > 0, pivots + sums * reciprocal(counts)[:, None], 0)
+    return lax.stop_gradient((centres, power_of_two(size * reciprocal(jnp.sum(counts)))))
+
+
+def locate(rows: Rows, counts: Array, pivots: Array) -> tuple[Array, Array]:
+    """The first pass: each class's centre and each column's unit.
+
+    Sums are taken about a pivot row of the class, so a constant column's centre is exact.
+    """
+    return _centres_and_unit(pivots, counts, *rows.sum(Partial(_first_order, pivots)))
+
+
+def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list[Array]]]:
+    """One tile's share of the second pass."""
+    z = deviations(centres, unit, tile)
+    return _class_sums(z, tile, centres.shape[0]), scatter_blocks(z, tile.weights)
+
+
+def _diagonal_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, Array]:
+    z = deviations(centres, unit, tile)
+    return _class_sums(z, tile, centres.shape[0]), jnp.sum(z * tile.weights[:, None] * z, axis=0)
+
+
+@partial(jax.jit, static_argnames="data_eps")
+def from_sums(
+    counts: Array,
+    centres: Array,
+    unit: Array,
+    sums: tuple[Array, Array | list[list[Array]]],
+    status: Array,
+    data_eps: float,
+) -> Moments:
+    """Finish the second pass: the corrected two-pass algorithm of Chan, Golub and LeVeque."""
+    totals, squares = sums
+    drift = totals * reciprocal(counts)[:, None]
+    if isinstance(squares, list):
+        scatter = assemble(squares) - matmul(totals.T, drift)
+    else:
+        scatter = squares - jnp.sum(totals * drift, axis=0)
+    means, residuals = two_sum(centres, drift * unit)
+    status = unless_fatal(status, flag(~jnp.isfinite(means), Status.NON_FINITE))
+    return Moments(counts, means, residuals, unit, scatter, status, data_eps)
+
+
+def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moments:
+    """The moments of `Rows`, in two passes. With one class, labels are ignored."""
+    counts, first, status = census(rows.weights, rows.labels, n_classes)
+    centres, unit = locate(rows, counts, rows.take(first))
+    sums = rows.sum(Partial(_diagonal_term if diagonal else full_term, centres, unit))
+    return from_sums(counts, centres, unit, sums, status, rows.data_eps)
+
+
+@partial(jax.jit, static_argnames=("n_classes", "diagonal", "dtype"))
+def fit(
+    x: ArrayLike | Rows,
+    y: ArrayLike | None = None,
+    *,
+    n_classes: int = 1,
+    weights: ArrayLike | None = None,
+    diagonal: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Moments:
+    """Compute the moments of a table.
+
+    Parameters
+    ----------
+    x : (n, d)
+    y : (n,) integer codes in ``0 .. n_classes - 1``, optional
+        A class may have no rows.
+    diagonal : bool
+        Keep only each column's sum of squares, which is all that scaling needs.
+    """
+    if (y is None) != (n_classes == 1):
+        raise ValueError("Give both y and n_classes (at least 2), or neither.")
+    return accumulate(as_rows(x, y, weights, dtype), n_classes, diagonal)
+
+
+def _with_spread_of(
+    parts: tuple[Moments, ...], gaps: Array, gap_weights: Array
+) -> tuple[Array, Array]:
+    """Unit and scaled scatter of the ``parts`` together with weighted rows ``gaps``."""
+    gaps = jnp.where(gap_weights[:, None] > 0, gaps, 0)
+    size = jnp.max(jnp.abs(gaps), axis=0)
+    for part in parts:
+        size = jnp.maximum(size, jnp.where(part.scaled_squares > 0, part.unit, 0))
+    unit = power_of_two(size)
+    z = gaps / unit
+    weighted = z * gap_weights[:, None]
+    scatter = jnp.sum(weighted * z, axis=0) if parts[0].is_diagonal else matmul(weighted.T, z)
+    for part in parts:
+        scatter = scatter + _rescaled(part, part.unit / unit)
+    return unit, scatter
+
+
+@jax.jit
+def merge(a: Moments, b: Moments) -> Moments:
+    """The moments of the rows of ``a`` and ``b`` together.
+
+    ``S = S_a + S_b + sum_k (n_ak n_bk / n_k) g_k g_k'``, where ``g_k`` is the gap between the
+    two means of class k (Chan, Golub and LeVeque, 1983). Nothing is ever subtracted.
+    """
+    if a.means.shape != b.means.shape or a.is_diagonal != b.is_diagonal:
+        raise ValueError(
+            "Moments to merge must have the same classes, columns and `diagonal` setting; "
+            f"the means have shapes {a.means.shape} and {b.means.shape}."
+        )
+    counts = a.counts + b.counts
+    gaps = (b.means - a.means) + (b.mean_residuals - a.mean_residuals)
+    share = (b.counts * reciprocal(counts))[:, None]
+    # Step from the heavier side, so that an empty side leaves the other's mean untouched.
+    from_b = share > 0.5
+    step = jnp.where(
+        from_b,
+        b.mean_residuals - gaps * (a.counts * reciprocal(counts))[:, None],
+        a.mean_residuals + gaps * share,
+    )
+    means, residuals = two_sum(jnp.where(from_b, b.means, a.means), step)
+    unit, scatter = _with_spread_of((a, b), gaps, a.counts * share[:, 0])
+    data_eps = max(a.data_eps, b.data_eps)
+    return Moments(counts, means, residuals, unit, scatter, a.status | b.status, data_eps)
+
+
+def centred_means(moments: Moments, shares: Array) -> tuple[Array, Array, Array]:
+    """The average of the class means by ``shares``, its residual, and the means less it."""
+    anchor = moments.means[jnp.argmax(shares)]
+    offsets = (moments.means - anchor) + moments.mean_residuals
+    step = matmul(shares, offsets)
+    return *two_sum(anchor, step), jnp.where(moments.counts[:, None] > 0, offsets - step, 0)
+
+
+def pool(moments: Moments) -> Moments:
+    """The moments of the same rows as one class, whose scatter is the total scatter."""
+    if moments.counts.shape[0] == 1:
+        return moments
+    total = jnp.sum(moments.counts, keepdims=True)
+    mean, residual, gaps = centred_means(moments, moments.counts * reciprocal(total))
+    unit, scatter = _with_spread_of((moments,), gaps, moments.counts)
+    return Moments(
+        total, mean[None], residual[None], unit, scatter, moments.status, moments.data_eps
+    )
+
+
+def freedom(counts: Array, status: Array, lost: ArrayLike) -> tuple[Array, Array]:
+    """The divisor ``total weight - lost``, and ``status`` flagged if nothing is left of it."""
+    total = jnp.sum(counts)
+    divisor = total - lost
+    enough = divisor > eps(counts.dtype) ** 0.5 * total
+    return divisor, unless_fatal(status, flag(~enough, Status.TOO_LITTLE_WEIGHT))
+
+
+def is_coarse(mean: Array, spread: Array, data_eps: float) -> Array:
+    """Which columns vary, but by so few rounding steps that rounding shapes their spread."""
+    return (spread > 0) & (spread < 4 * data_eps * abs(mean))

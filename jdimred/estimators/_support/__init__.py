@@ -1,0 +1,1 @@
+"""What all estimators share: input checks, fitted attributes and messages."""

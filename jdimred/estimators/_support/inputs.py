@@ -1,0 +1,151 @@
+"""Tables, labels, weights and settings as users give them, checked without reading the cells."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.utils import check_array, column_or_1d
+
+from jdimred._runtime.placement import FLOAT64, AnyArray, precision
+
+_DLPACK_HOST_MEMORY = (1, 3)
+_LARGEST_COUNTED_LABEL = 1 << 16
+
+
+def as_array(value: Any) -> Any:
+    """A JAX array for another framework's GPU tensor, without a copy; else ``value``."""
+    foreign = not isinstance(value, np.ndarray | jax.Array) and hasattr(value, "__dlpack_device__")
+    if foreign and value.__dlpack_device__()[0] not in _DLPACK_HOST_MEMORY:
+        with precision(FLOAT64):
+            return jnp.from_dlpack(value)
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
+    return value
+
+
+def _text_columns(frame: Any) -> list[str]:
+    def is_numeric(column: Any) -> bool:
+        try:
+            column.astype(float)
+        except (TypeError, ValueError):
+            return False
+        return column.dtype.kind not in "Mm"
+
+    doubtful = [at for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiubc"]
+    return [str(frame.columns[at]) for at in doubtful if not is_numeric(frame.iloc[:, at])]
+
+
+def table(value: Any) -> AnyArray:
+    """A non-empty 2-D array of numbers. Device arrays stay where they are."""
+    value = as_array(value)
+    if isinstance(value, jax.Array):
+        if value.ndim != 2 or 0 in value.shape or value.dtype.kind == "c":
+            raise ValueError(
+                "Expected a non-empty 2D array of real numbers, "
+                f"got shape {value.shape} and dtype {value.dtype}."
+            )
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 2 and value.size and is_real(value):
+        return np.asarray(value)
+    if hasattr(value, "iloc") and value.ndim == 2 and (text := _text_columns(value)):
+        raise ValueError(
+            f"Columns {text} do not hold numbers. Drop them, or encode them, "
+            "for example with pandas.get_dummies."
+        )
+    dtypes = [np.float64, np.float32, np.float16]
+    return check_array(value, dtype=dtypes, ensure_all_finite=False, input_name="X")
+
+
+def is_real(array: AnyArray) -> bool:
+    return array.dtype.kind in "fiub" or array.dtype == jnp.bfloat16
+
+
+def weights(value: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Weights of this shape. A number stands for all rows."""
+    if value is None:
+        return None
+    array = np.asarray(as_array(value), np.float64)
+    if array.shape not in ((), shape):
+        raise ValueError(f"sample_weight must have shape {shape}, got {array.shape}.")
+    return np.broadcast_to(array, shape)
+
+
+def labels(value: Any, n_rows: int) -> np.ndarray:
+    """One label a row, on the host."""
+    if value is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    array = np.asarray(as_array(value))
+    if array.ndim != 1:
+        array = column_or_1d(array, warn=True)
+    if len(array) != n_rows:
+        raise ValueError(
+            f"Found inconsistent numbers of samples: X has {n_rows} rows, y has {len(array)}."
+        )
+    return array
+
+
+def _is_missing(label: Any) -> bool:
+    # NaN is unequal to itself, and pandas' NA compares as NA.
+    same = label == label
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def check_labels(array: np.ndarray, row_weights: np.ndarray | None) -> None:
+    """Refuse labels of present rows that are missing or are measurements."""
+    if array.dtype.kind not in "fO":
+        return
+    present = np.ones(array.shape, bool) if row_weights is None else row_weights != 0
+    if array.dtype.kind == "O":
+        gaps = [label for label in set(array.flat) if _is_missing(label)]
+        missing = np.vectorize(_is_missing)(array) if gaps else ~np.ones_like(present)
+    else:
+        missing = ~np.isfinite(array)
+    if (missing & present).any():
+        row = np.argwhere(missing & present)[0, -1]
+        raise ValueError(f"Input y contains NaN or a missing label, first in row {row}.")
+    if array.dtype.kind == "f" and (array[present] % 1).any():
+        raise ValueError("Unknown label type: y is continuous, but it must hold class labels.")
+
+
+def encode(array: np.ndarray, row_weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes of the present rows, and each row's code (0 if it is absent)."""
+    if row_weights is not None and not row_weights.all():
+        codes = np.zeros(array.shape, np.int32)
+        classes, codes[row_weights != 0] = encode(array[row_weights != 0], None)
+        return classes, codes
+    integral = array.dtype.kind == "i" and array.size
+    if integral and array.min() >= 0 and array.max() < _LARGEST_COUNTED_LABEL:
+        # Counting is several times faster than sorting, which shows in a large batch.
+        seen = np.bincount(array.reshape(-1)) > 0
+        code_of = np.cumsum(seen, dtype=np.int32) - 1
+        return np.flatnonzero(seen).astype(array.dtype), code_of[array]
+    try:
+        classes, inverse = np.unique(array, return_inverse=True)
+    except TypeError as error:
+        raise ValueError("y mixes labels of different types, such as text and numbers.") from error
+    return classes, inverse.reshape(array.shape).astype(np.int32)
+
+
+def real(name: str, value: Any, low: float, high: float = np.inf) -> float:
+    """A finite setting in ``[low, high]``, as a float so that it is traced."""
+    number = np.asarray(value) if isinstance(value, numbers.Real | jax.Array | np.ndarray) else None
+    if number is None or number.ndim or not (low <= number <= high and np.isfinite(number)):
+        raise ValueError(f"{name} must be a finite number in [{low}, {high}], got {value!r}.")
+    return float(number)
+
+
+def count(name: str, value: Any) -> int | None:
+    """A positive integer setting, or None."""
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+    return int(value)
+
+
+def choice(name: str, value: Any, options: Any) -> Any:
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} must be one of {list(options)}, got {value!r}.")
+    return value

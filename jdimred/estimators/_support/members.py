@@ -1,0 +1,147 @@
+"""The input of a batch, checked member by member so that a bad one spoils only itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdimred._runtime import placement
+from jdimred._runtime.batches import Batch, PerMember
+from jdimred.estimators._support import inputs
+from jdimred.estimators._support.base import column_names
+
+
+@dataclass
+class Members:
+    """Tables, and the reason for each one that cannot be used.
+
+    ``device`` is where results belong, if the user gave JAX arrays.
+    """
+
+    xs: PerMember
+    shapes: np.ndarray
+    names: list[np.ndarray | None]
+    errors: dict[int, str]
+    device: Any
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def stacked(self) -> bool:
+        return isinstance(self.xs, np.ndarray | jax.Array)
+
+    @property
+    def usable(self) -> np.ndarray:
+        return np.delete(np.arange(len(self)), list(self.errors))
+
+    def attempt(self, check: Callable[[int], Any]) -> list[Any]:
+        """``check(index)`` of each usable member, and None for those that are not or fail it."""
+        results: list[Any] = [None] * len(self)
+        for index in self.usable.tolist():
+            try:
+                results[index] = check(index)
+            except (TypeError, ValueError) as error:
+                self.errors[index] = str(error)
+        return results
+
+    def require(self, n_features: Any, names: np.ndarray | None) -> None:
+        """Fail the members that have other columns than these."""
+        for index in np.flatnonzero(self.shapes[:, 1] != n_features).tolist():
+            expected = np.broadcast_to(n_features, len(self))[index]
+            found = self.shapes[index, 1]
+            self.errors.setdefault(index, f"It has {found} columns, where {expected} are expected.")
+        for index, own in enumerate(self.names):
+            if not (names is None or own is None or np.array_equal(own, names)):
+                self.errors.setdefault(index, "Its columns have other names, or another order.")
+
+
+def read_tables(value: Any) -> Members:
+    """A (b, n, d) stack as it is, or any other iterable of tables as a list of host arrays."""
+    array = inputs.as_array(value)
+    if isinstance(array, Mapping | str) or getattr(array, "ndim", 3) == 2:
+        raise ValueError(
+            "A batch is a (datasets, rows, columns) array or a sequence of tables. "
+            "For one table use the estimator itself; for a dict pass its values."
+        )
+    if getattr(array, "ndim", 0) == 3 and not isinstance(array, jax.Array):
+        array = np.asarray(array)
+    if getattr(array, "ndim", 0) == 3 and array.size and inputs.is_real(array):
+        device = value.sharding if isinstance(value, jax.Array) else None
+        return Members(array, np.tile(array.shape[1:], (len(array), 1)), [], {}, device)
+    given = list(array)
+    if not given:
+        raise ValueError("The batch is empty.")
+    device = given[0].sharding if isinstance(given[0], jax.Array) else None
+    members = Members([], np.zeros((len(given), 2), int), [*map(column_names, given)], {}, device)
+    tables = members.attempt(lambda index: inputs.table(given[index]))
+    dtypes = {placement.result_dtype(tables[index]) for index in members.usable}
+    dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=placement.FLOAT64)
+    members.xs = [np.asarray(np.empty((0, 0)) if x is None else x, dtype) for x in tables]
+    members.shapes = np.array([x.shape for x in members.xs])
+    return members
+
+
+def _per_member(name: str, value: Any, count: int) -> Any:
+    """One entry a member: a single vector or number is shared by all."""
+    value = inputs.as_array(value)
+    value = np.asarray(value) if hasattr(value, "shape") or np.isscalar(value) else list(value)
+    if getattr(value, "ndim", 1) == 0:
+        return np.broadcast_to(value, (count,))
+    if len(value) and np.ndim(value[0]) == 0:
+        return np.broadcast_to(np.asarray(value), (count, len(value)))
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries, but there are {count} datasets.")
+    return value
+
+
+def read_weights(members: Members, value: Any) -> Any:
+    if value is None:
+        return None
+    given = _per_member("sample_weight", value, len(members))
+    if members.stacked and getattr(given, "shape", None) == members.xs.shape[:2]:  # type: ignore[union-attr]
+        return given.astype(np.float64, copy=False)
+    return members.attempt(lambda i: inputs.weights(given[i], (int(members.shapes[i, 0]),)))
+
+
+def read_labels(members: Members, value: Any, weights: Any) -> Any:
+    if value is None:
+        raise ValueError("This estimator requires ys to be passed, but it is None.")
+    given = _per_member("ys", value, len(members))
+    whole = members.stacked and getattr(given, "shape", None) == members.xs.shape[:2]  # type: ignore[union-attr]
+    if whole and given.dtype.kind not in "fO" and not isinstance(weights, list):
+        return given
+
+    def checked(index: int) -> np.ndarray:
+        labels = inputs.labels(given[index], members.shapes[index, 0])
+        inputs.check_labels(labels, None if weights is None else weights[index])
+        return labels
+
+    return members.attempt(checked)
+
+
+def read_batch(
+    members: Members, ys: Any, sample_weight: Any, supervised: bool
+) -> tuple[Batch, Any]:
+    """The batch with its weights and class codes, and the classes of all members together."""
+    weights = read_weights(members, sample_weight)
+    if not supervised:
+        return Batch(members.xs, None, weights), None
+    labels = read_labels(members, ys, weights)
+    if isinstance(labels, np.ndarray):
+        classes, codes = inputs.encode(labels, weights)
+        return Batch(members.xs, codes, weights), classes
+    usable = members.usable
+    if not usable.size:
+        return Batch(members.xs, None, weights), None
+    if len({labels[index].dtype.kind in "US" for index in usable}) > 1:
+        labels = [None if part is None else part.astype(object) for part in labels]
+    joined = None if weights is None else np.concatenate([weights[index] for index in usable])
+    classes, codes = inputs.encode(np.concatenate([labels[index] for index in usable]), joined)
+    for index, part in zip(
+        usable, np.split(codes, np.cumsum(members.shapes[usable, 0])[:-1]), strict=True
+    ):
+        labels[index] = part
+    return Batch(members.xs, labels, weights), classes

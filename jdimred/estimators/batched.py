@@ -1,0 +1,372 @@
+"""`Batched`: one estimator fitted to many datasets at once."""
+
+import operator
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, clone
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.metaestimators import available_if
+
+from jdimred._runtime import batches, buckets, placement
+from jdimred._runtime.batches import Batch
+from jdimred._runtime.single import Job
+from jdimred.core import FATAL
+from jdimred.estimators._support import members as reading
+from jdimred.estimators._support import messages
+from jdimred.estimators._support.attributes import Fitted
+from jdimred.estimators._support.base import Estimator, Schema, looks_wrong, unusable_rows
+from jdimred.estimators._support.classifier import decode
+from jdimred.estimators._support.members import Members
+
+# A stack compiles for one shape only, so it can afford buckets that pad less.
+_STACKED_STEPS = 8
+
+
+class _Group(NamedTuple):
+    """Stacked models of one shape, and the place among them of each member that they serve."""
+
+    models: Any
+    members: np.ndarray
+    places: np.ndarray
+
+
+def _has(method: str) -> Any:
+    return available_if(lambda self: hasattr(self.estimator, method))
+
+
+def _report(problems: dict[int, str], total: int, what: str) -> None:
+    """One warning for all the members that have a problem."""
+    if problems:
+        first, indices = min(problems), messages.listed(sorted(problems))
+        text = f"{len(problems)} of {total} datasets {what} ({indices}). Dataset {first}: "
+        warnings.warn(text + problems[first], UserWarning, stacklevel=3)
+
+
+class Batched(BaseEstimator):
+    """Fit an estimator to each of many datasets, in one compiled program.
+
+    Data is a (b, n, d) array or a sequence of tables of any lengths. Labels and weights are one
+    vector shared by all, or one for each. Results are stacked for an array and a list otherwise.
+    A dataset that cannot be fitted costs one warning and its own result, which is NaN (or
+    masked, for labels).
+
+    Parameters
+    ----------
+    estimator : a jdimred estimator
+
+    Attributes
+    ----------
+    failed_ : (f,)
+        The indices of the datasets that could not be fitted.
+    errors_ : dict
+        The reason for each.
+    classes_ : (K,)
+        The classes of all datasets together. One that a dataset lacks has probability 0 there.
+
+    Every fitted attribute of the estimator is here too, with a first axis over the datasets,
+    and ``batch[i]`` is an ordinary fitted estimator.
+    """
+
+    def __init__(self, estimator: Estimator):
+        self.estimator = estimator
+
+    def fit(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Self:
+        """Fit every dataset. Only bad settings, or a batch with no good dataset, raise."""
+        if not isinstance(self.estimator, Estimator):
+            raise TypeError(f"Batched needs a jdimred estimator, got {self.estimator!r}.")
+        template, members = clone(self.estimator), reading.read_tables(xs)
+        n_features, names = self._common_columns(members)
+        batch, classes = reading.read_batch(members, ys, sample_weight, template._supervised)
+        groups, cautions = _fit_groups(template, members, batch, classes, names)
+        if not groups:
+            raise ValueError(f"No dataset could be fitted. Dataset 0: {members.errors[0]}")
+
+        n_present = members.shapes[:, 0].copy()
+        if batch.weights is not None:
+            for index in members.usable:
+                n_present[index] = np.count_nonzero(batch.weights[index])
+        widths = np.zeros(len(members), int)
+        for models, served, places in groups:
+            rows = np.zeros(len(models.status), int)
+            rows[places] = n_present[served]
+            own = template._widths(models, rows, n_features)
+            widths[served] = np.broadcast_to(own, rows.shape)[places]
+        if members.device is None and isinstance(members.xs, jax.Array):
+            groups = placement.to_host(groups)
+        self._groups = [
+            group._replace(models=template._trimmed(group.models, int(widths[group.members].max())))
+            for group in groups
+        ]
+        dtype = placement.result_dtype(batches.like_member(members.xs, members.usable[0]))
+        self._schema = Schema(n_features, names, classes, dtype)
+        self._template, self._widths, self._device = template, widths, members.device
+        self._n_columns = members.shapes[:, 1]
+        self.errors_ = dict(sorted(members.errors.items()))
+        self.failed_ = np.array(list(self.errors_), int)
+        _report(self.errors_, len(members), "could not be fitted")
+        _report(cautions, len(members), "need a look")
+        return self
+
+    def _common_columns(self, members: Members) -> tuple[int, np.ndarray | None]:
+        """The columns that most members have. The others fail."""
+        usable = members.usable
+        n_features = int(np.bincount(members.shapes[usable, 1], minlength=1).argmax())
+        if self.estimator.__sklearn_tags__().input_tags.pairwise:
+            return n_features, None
+        named = Counter(tuple(names) for names in members.names if names is not None)
+        names = np.array(named.most_common(1)[0][0], object) if named else None
+        members.require(n_features, names)
+        return n_features, names
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "failed_" in vars(self)
+
+    def _require_fit(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError("This Batched is not fitted yet. Call fit first.")
+
+    def __len__(self) -> int:
+        self._require_fit()
+        return len(self._widths)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> Estimator:
+        """The fitted estimator of one dataset."""
+        index = range(len(self))[operator.index(index)]
+        if index in self.errors_:
+            raise ValueError(f"Dataset {index} could not be fitted: {self.errors_[index]}")
+        models, served, places = next(group for group in self._groups if index in group.members)
+        model = batches.take(models, int(places[served == index][0]))
+        model = self._placed(model) if self._device else placement.to_host(model)
+        schema = Schema(int(self._n_columns[index]), *list(vars(self._schema).values())[1:])
+        return clone(self._template)._adopt(model, schema, int(self._widths[index]))
+
+    def __iter__(self) -> Iterator[Estimator]:
+        return (self[index] for index in range(len(self)))
+
+    def _placed(self, tree: Any, device: Any = None) -> Any:
+        with placement.precision(*(leaf.dtype for leaf in jax.tree.leaves(tree))):
+            return jax.device_put(tree, next(iter((device or self._device).device_set)))
+
+    def _joined(self, parts: list[tuple[np.ndarray, Any]], device: Any) -> Any:
+        """Stack results given for some members each; the others are NaN, or -1 if integers."""
+        if len(parts) == 1 and len(parts[0][0]) == len(self):
+            out = parts[0][1]
+        else:
+            like = parts[0][1]
+            filler = np.nan if like.dtype.kind == "f" else -1
+            out = np.full((len(self), *like.shape[1:]), filler, like.dtype)
+            for served, values in parts:
+                out[served] = values
+        if device is None:
+            return np.require(out, requirements="W")
+        return out if isinstance(out, jax.Array) else self._placed(out, device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not name.endswith("_"):
+            raise AttributeError(f"'Batched' object has no attribute {name!r}")
+        self._require_fit()
+        schema, attribute = self._schema, getattr(type(self._template), name, None)
+        if isinstance(attribute, Fitted):
+            width, parts = int(self._widths.max()), []
+            for models, served, places in self._groups:
+                values = attribute.read(models, schema.dtype, width, stacked=True)
+                whole = len(places) == len(values)
+                parts.append((served, values if whole else np.asarray(values)[places]))
+            return self._joined(parts, self._device)
+        shared = {
+            "classes_": schema.classes,
+            "feature_names_in_": schema.names,
+            "n_features_in_": schema.n_features,
+            "n_components_": None if attribute is None else self._widths,
+        }
+        if shared.get(name) is None:
+            raise AttributeError(f"'Batched' object has no attribute {name!r}")
+        return shared[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "_groups" in state:
+            state |= {"_groups": placement.to_host(self._groups), "_device": None}
+        return state
+
+    def _members_for(self, xs: Any, inverse: bool) -> Members:
+        members = reading.read_tables(xs)
+        if len(members) != len(self):
+            raise ValueError(f"Got {len(members)} datasets, but {len(self)} were fitted.")
+        if inverse:
+            members.require(self._widths.max() if members.stacked else self._widths, None)
+        else:
+            members.require(self._n_columns, self._schema.names)
+        return members
+
+    def _apply(self, method: str, xs: Any) -> tuple[Any, Members]:
+        """A core function's result for each member: one stack, or a list."""
+        inverse, names = method == "inverse_transform", self._schema.names
+        self._require_fit()
+        members = self._members_for(xs, inverse)
+        n_rows, parts = members.shapes[:, 0], []
+        for models, served, places in self._groups:
+            width = self._template._input_width(models, inverse)
+            usable = np.isin(served, members.usable)
+            sizes = n_rows[served]
+            if not isinstance(members.xs, jax.Array):
+                steps = _STACKED_STEPS if members.stacked else 1
+                distinct, which = np.unique(np.maximum(sizes, 8), return_inverse=True)
+                sizes = np.array([buckets.round_up(int(size), steps) for size in distinct])[which]
+            for size in np.unique(sizes[usable]).tolist():
+                chosen = usable & (sizes == size)
+                function = getattr(self._template._core, method)
+                values = batches.apply(
+                    function,
+                    models,
+                    places[chosen],
+                    members.xs,
+                    served[chosen],
+                    (size, width),
+                    inverse,
+                )
+                if method == "transform":
+                    values = placement.resized(values, 2, int(self._widths.max()))
+                if members.stacked:
+                    values = placement.resized(values, 1, int(n_rows[0]))
+                parts.append((served[chosen], values))
+        if not parts:
+            index = int(self._groups[0].members[0])
+            raise ValueError(f"No dataset could be used. Dataset {index}: {members.errors[index]}")
+
+        for served, values in parts:
+            if looks_wrong(values):
+                for index, result in zip(served.tolist(), np.asarray(values), strict=True):
+                    result = result[: n_rows[index]]
+                    x = Batch(members.xs)[index].x if looks_wrong(result) else None
+                    if x is not None and (reason := unusable_rows(x, result, names)):
+                        members.errors[index] = reason
+        fresh = {i: text for i, text in members.errors.items() if i not in self.errors_}
+        _report(fresh, len(self), "could not be used in full")
+        if members.stacked:
+            return self._joined(parts, members.device), members
+        like = parts[0][1]
+        filler = np.nan if like.dtype.kind == "f" else -1
+        results = [np.full((size, *like.shape[2:]), filler, like.dtype) for size in n_rows]
+        for served, values in parts:
+            for index, result in zip(served.tolist(), values, strict=True):
+                result = result[: n_rows[index]]
+                results[index] = (
+                    result[:, : self._widths[index]] if method == "transform" else result
+                )
+        return self._placed(results, members.device) if members.device else results, members
+
+    def transform(self, xs: Any) -> Any:
+        """Project each dataset with its own model."""
+        return self._apply("transform", xs)[0]
+
+    def fit_transform(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Any:
+        xs = list(xs) if isinstance(xs, Iterator) else xs
+        return self.fit(xs, ys, sample_weight).transform(xs)
+
+    @_has("inverse_transform")
+    def inverse_transform(self, xs: Any) -> Any:
+        return self._apply("inverse_transform", xs)[0]
+
+    @_has("predict_proba")
+    def predict_proba(self, xs: Any) -> Any:
+        return self._apply("predict_proba", xs)[0]
+
+    @_has("predict_log_proba")
+    def predict_log_proba(self, xs: Any) -> Any:
+        return self._apply("predict_log_proba", xs)[0]
+
+    @_has("decision_function")
+    def decision_function(self, xs: Any) -> Any:
+        return self._apply("decision_function", xs)[0]
+
+    def _labels(self, codes: Any) -> Any:
+        labels = decode(codes, self.classes_)
+        missing = np.asarray(codes) < 0
+        return np.ma.MaskedArray(np.asarray(labels), missing) if missing.any() else labels
+
+    @_has("predict")
+    def predict(self, xs: Any) -> Any:
+        """Each dataset's predicted labels, masked where there is no prediction."""
+        codes, members = self._apply("predict", xs)
+        return self._labels(codes) if members.stacked else [self._labels(part) for part in codes]
+
+    @_has("predict")
+    def score(self, xs: Any, ys: Any, sample_weight: Any = None) -> np.ndarray:
+        """Each dataset's accuracy, and NaN for one that failed."""
+        codes, members = self._apply("predict", xs)
+        known = set(members.errors) | set(self.errors_)
+        weights = reading.read_weights(members, sample_weight)
+        labels = reading.read_labels(members, ys, weights)
+        fresh = {i: text for i, text in members.errors.items() if i not in known}
+        _report(fresh, len(self), "could not be scored")
+        codes = np.asarray(codes) if members.stacked else codes
+        scores = np.full(len(self), np.nan)
+        for index in np.setdiff1d(members.usable, self.failed_):
+            right = self.classes_[np.asarray(codes[index])] == labels[index]
+            scores[index] = np.average(right, weights=None if weights is None else weights[index])
+        return scores
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns of a stacked `transform`."""
+        self._require_fit()
+        return self[int(self._widths.argmax())].get_feature_names_out(input_features)
+
+
+def _plan(template: Estimator, members: Members, n_classes: int) -> list[tuple[Job, np.ndarray]]:
+    """The distinct jobs, each with the members that take it."""
+    steps = None if isinstance(members.xs, jax.Array) else _STACKED_STEPS if members.stacked else 1
+    if members.stacked:
+        n_rows, n_features = members.shapes[0].tolist()
+        return [(template._job(n_rows, n_features, n_classes, steps), members.usable)]
+    members.attempt(lambda index: template._check_size(*members.shapes[index].tolist()))
+    by_shape = defaultdict(list)
+    jobs: dict[Any, Job] = {}
+    served: dict[Any, list[int]] = defaultdict(list)
+    for index in members.usable.tolist():
+        by_shape[tuple(members.shapes[index].tolist())].append(index)
+    for (n_rows, n_features), indices in by_shape.items():
+        job = template._job(n_rows, n_features, n_classes, steps)
+        key = (job.shape, job.settings.get("n_landmarks"))
+        jobs.setdefault(key, job)
+        served[key] += indices
+    return [(jobs[key], np.sort(served[key])) for key in jobs]
+
+
+def _fit_groups(
+    template: Estimator, members: Members, batch: Batch, classes: Any, names: Any
+) -> tuple[list[_Group], dict[int, str]]:
+    """Fit the usable members, refitting those that a stricter job may help."""
+    groups, cautions = [], {}
+    n_classes = 0 if classes is None else len(classes)
+    pending = _plan(template, members, n_classes) if members.usable.size else []
+    while pending:
+        job, served = pending.pop()
+        models = batches.fit(job, batch, served, template._is_pairwise(job.shape[0]))
+        statuses = np.asarray(models.status)
+        done = statuses == 0
+        dtype = job.dtype(batches.like_member(members.xs, served[0]))
+        for status in np.unique(statuses[~done]).tolist():
+            places = np.flatnonzero(statuses == status)
+            if status & FATAL:
+                for index in served[places].tolist():
+                    members.errors[index] = messages.failure(status, batch[index], names)
+            elif stricter := template._stricter(job, status, dtype):
+                pending.append((stricter, served[places]))
+            else:
+                done[places] = True
+                for place, index in zip(places.tolist(), served[places].tolist(), strict=True):
+                    found = template._cautions(batches.take(models, place), batch[index], names)
+                    if found:
+                        cautions[index] = " ".join(text for _, text in found)
+        if done.any():
+            groups.append(_Group(models, served[done], np.flatnonzero(done)))
+    return groups, cautions

@@ -1,0 +1,82 @@
+"""The `LinearDiscriminantAnalysis` estimator."""
+
+from typing import Any
+
+from jdimred.core import lda
+from jdimred.estimators._support import inputs
+from jdimred.estimators._support.attributes import Fitted
+from jdimred.estimators._support.classifier import Discriminant
+
+
+class LinearDiscriminantAnalysis(Discriminant):
+    """Fisher's linear discriminant analysis, as a projection and as a classifier.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        How many axes `transform` returns; ``min(K - 1, d)`` by default. Prediction uses all.
+    shrinkage : None, "auto" or float in [0, 1]
+        The within-class covariance becomes ``(1 - s) S + s diag(S)``. None is classical LDA,
+        unless there are fewer than three rows per varying column; then s is estimated, as
+        "auto" always does. 0 is always classical.
+    priors : (K,), optional
+        In the order of the sorted classes; the class shares by default.
+    solver, store_covariance
+        Accepted as in scikit-learn. There is one solver, and ``covariance_`` is always there.
+
+    Attributes
+    ----------
+    classes_, priors_, counts_ : (K,)
+    means_ : (K, d)
+    xbar_ : (d,)
+    scalings_ : (d, min(K - 1, d))
+        The axes, with unit within-class variance. Those past ``rank_`` are zero.
+    centroids_ : (K, k)
+        The class means on the axes.
+    fisher_ratios_, explained_variance_ratio_ : (k,)
+        Between- over within-class scatter on each axis, and its share of their sum.
+    structure_ : (d, k)
+        The correlation of each variable with each axis.
+    coef_, intercept_ : (K, d) and (K,), or one row for two classes
+    within_scatter_, between_scatter_, covariance_ : (d, d)
+        Built when they are read.
+    shrinkage_ : float
+    n_components_, rank_ : int
+    model_ : `jdimred.core.lda.LDAModel`
+    """
+
+    _core = lda
+
+    means_ = Fitted()
+    xbar_ = Fitted()
+    scalings_ = Fitted()
+    structure_ = Fitted(axis=-1)
+    shrinkage_ = Fitted()
+    coef_ = Fitted(lda.coef)
+    intercept_ = Fitted(lda.intercept)
+    within_scatter_ = Fitted(lda.within_scatter)
+    between_scatter_ = Fitted(lda.between_scatter)
+    covariance_ = Fitted(lda.covariance)
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        shrinkage: float | str | None = None,
+        priors: Any = None,
+        solver: str = "svd",
+        store_covariance: bool = False,
+    ):
+        self.n_components = n_components
+        self.shrinkage = shrinkage
+        self.priors = priors
+        self.solver = solver
+        self.store_covariance = store_covariance
+
+    def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
+        inputs.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
+        settings = super()._settings(shape, n_classes)
+        if isinstance(self.shrinkage, str | None):
+            estimated = inputs.choice("shrinkage, if not a number,", self.shrinkage, (None, "auto"))
+            return settings | {"always_shrink": estimated is not None}
+        return settings | {"shrinkage": inputs.real("shrinkage", self.shrinkage, 0, 1)}
