@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jdimred._numerics import hardware
-from jdimred._numerics.products import inner, matmul, spans
+from jdimred._numerics import hardware, lapack
+from jdimred._numerics.products import inner, matmul, spans, with_diagonal
 
 
 def least_ridge(dtype: DTypeLike) -> float:
@@ -13,59 +13,41 @@ def least_ridge(dtype: DTypeLike) -> float:
     return 1e-6 if dtype == jnp.float32 else 1e-12
 
 
-def _factor(matrix: Array) -> Array:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def _forward(factor: Array, rows: Array) -> Array:
-    """``rows @ inv(factor).T``."""
-    return lax.linalg.triangular_solve(factor, rows, lower=True, transpose_a=True)
-
-
-def _backward(factor: Array, rows: Array) -> Array:
-    """``rows @ inv(factor)``."""
-    return lax.linalg.triangular_solve(factor, rows, lower=True)
-
-
 def solve(matrix: Array, rows: Array) -> Array:
     """``rows @ inv(matrix)``; NaN if the matrix is not positive definite."""
-    factor = lax.linalg.cholesky(matrix)
-    return _backward(factor, _forward(factor, rows))
+    return lapack.solve((matrix + matrix.T) / 2, rows)
 
 
 def solve_semidefinite(matrix: Array, rows: Array) -> tuple[Array, Array]:
-    """``rows @ inv(matrix + ridge I)`` for a matrix of unit diagonal, and that ridge.
+    """``rows @ inv(matrix + ridge I)`` for a correlation matrix, and that ridge.
 
-    The ridge is a little above rounding, so that dependent columns factor and nothing else
-    changes. It grows only if the factorisation fails.
+    The diagonal is taken to be 1. The ridge is a little above rounding, so that dependent
+    columns factor and nothing else changes. It grows only if the factorisation fails.
     """
-    fixed = lax.stop_gradient(matrix)
-    identity = jnp.eye(matrix.shape[0], dtype=matrix.dtype)
-    growth = 8
+    fixed, growth = lax.stop_gradient(matrix), 8
 
     def failed(state: tuple[Array, Array]) -> Array:
-        ridge, factor = state
-        return jnp.isnan(factor[-1, -1]) & (ridge < 1e-2)
+        solved, ridge = state
+        return jnp.isnan(solved[-1, -1]) & (ridge < 1e-2)
 
-    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        ridge = state[0] * growth
-        return ridge, _factor(fixed + ridge * identity)
+    def attempt(_: object, block: Array) -> tuple[Array, Array]:
+        def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            ridge = state[1] * growth
+            return lapack.solve(with_diagonal(fixed, 1 + ridge), block), ridge
 
-    # NaN input gives a NaN ridge, which ends the loop at once.
-    start = least_ridge(matrix.dtype) / growth + 0 * fixed[-1, 0]
-    ridge, factor = lax.while_loop(failed, retry, (start, jnp.full_like(fixed, jnp.nan)))
-    solved = lax.custom_linear_solve(
-        lambda block: matmul(block, matrix) + ridge * block,
-        rows,
-        lambda _, block: _backward(factor, _forward(factor, block)),
-        symmetric=True,
-    )
-    return solved, ridge
+        # NaN input gives a NaN ridge, which ends the loop at once.
+        start = least_ridge(matrix.dtype) / growth + 0 * fixed[-1, 0]
+        return lax.while_loop(failed, retry, (jnp.full_like(block, jnp.nan), start))
+
+    def times(block: Array) -> Array:
+        return matmul(block, with_diagonal(matrix, 1))
+
+    return lax.custom_linear_solve(times, rows, attempt, symmetric=True, has_aux=True)
 
 
 def panel_spans(size: int) -> list[slice]:
     """The column spans in which `solve_panels` wants a matrix of this size."""
-    return spans(size, min(max(size // 256, 1), 12) if hardware.on_cpu() else 1)
+    return spans(size, min(max(size // 256, 1), 8) if hardware.on_cpu() else 1)
 
 
 def solve_panels(panels: list[Array], rows: Array, probes: Array) -> tuple[Array, Array]:
@@ -87,12 +69,14 @@ def solve_panels(panels: list[Array], rows: Array, probes: Array) -> tuple[Array
         if below:
             left = jnp.concatenate([part[-panel.shape[0] :] for part in below], axis=1)
             panel = panel - inner(left, left[:width])
-        diagonal.append(_factor(panel[:width]))
-        below.append(_forward(diagonal[-1], panel[width:]))
+        diagonal.append(lapack.cholesky(panel[:width]))
+        # LAPACK has one thread here, so XLA is given two halves to run side by side.
+        halves = jnp.array_split(panel[width:], 2 if len(columns) > 1 else 1)
+        below.append(jnp.concatenate([lapack.forward(diagonal[-1], half) for half in halves]))
         halfway.append(below[-1][-rows.shape[0] :])
         quadratic += jnp.sum(below[-1][-rows.shape[0] - probes.shape[0] : -rows.shape[0]] ** 2)
     solved = rows[:, :0]
     for factor, part, target in reversed(list(zip(diagonal, below, halfway, strict=True))):
         target = target - matmul(solved, part[: solved.shape[1]])
-        solved = jnp.concatenate([_backward(factor, target), solved], axis=1)
+        solved = jnp.concatenate([lapack.backward(factor, target), solved], axis=1)
     return solved, quadratic

@@ -26,9 +26,6 @@ def tile_rows(width: int, itemsize: int) -> int:
     return 1 << (rows.bit_length() - 1)
 
 
-COMPILER_OPTIONS: dict[str, dict[str, bool | int | str]] = {"cpu": {}, "gpu": {}, "tpu": {}}
-
-
 def spare_memory() -> int:
     """Bytes of the device that may hold a copy of a host table between passes."""
     if on_cpu():

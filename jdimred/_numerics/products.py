@@ -19,9 +19,13 @@ def inner(a: Array, b: Array) -> Array:
     return jnp.tensordot(a, b, (1, 1), precision=lax.Precision.HIGHEST)
 
 
-def transposed(a: Array) -> Array:
-    """``a.T``, laid out in memory on a CPU, where a transposed left operand is slow."""
-    return lax.optimization_barrier(a.T) if hardware.on_cpu() else a.T
+def laid_out(a: Array) -> Array:
+    """``a``, written to memory once on a CPU before products read it.
+
+    Left to itself the compiler repeats elementwise work inside each product, slowly, and
+    transposes a left operand on the fly.
+    """
+    return lax.optimization_barrier(a) if hardware.on_cpu() else a
 
 
 def spans(size: int, count: int) -> list[slice]:
@@ -41,8 +45,8 @@ def scatter_blocks(z: Array, weights: Array) -> list[list[Array]]:
     XLA has no symmetric product, so this is how about half of the work is saved.
     Blocks from several tiles add up; `assemble` makes the matrix.
     """
-    strips = [z[:, span] for span in _strips(z.shape[1])]
-    weighted = [transposed(strip * weights[:, None]) for strip in strips]
+    strips = [laid_out(z[:, span]) for span in _strips(z.shape[1])]
+    weighted = [laid_out((strip * weights[:, None]).T) for strip in strips]
     return [[matmul(left, right) for right in strips[: i + 1]] for i, left in enumerate(weighted)]
 
 
@@ -58,3 +62,9 @@ def gram(z: Array) -> Array:
     """``z @ z.T``, using its symmetry."""
     strips = [z[span] for span in _strips(z.shape[0])]
     return assemble([[inner(a, b) for b in strips[: i + 1]] for i, a in enumerate(strips)])
+
+
+def with_diagonal(matrix: Array, diagonal: ArrayLike) -> Array:
+    """``matrix`` with its diagonal replaced."""
+    index = jnp.arange(matrix.shape[0])
+    return jnp.where(index == index[:, None], diagonal, matrix)

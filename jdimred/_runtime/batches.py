@@ -8,11 +8,14 @@ import jax
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, host_rows, placement, single
+from jdimred._runtime import buckets, calls, host_rows, placement, single, threads
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
 
 PerMember = AnyArray | Sequence[np.ndarray]
+
+# Beyond this the threads only queue for the interpreter.
+_MOST_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,6 @@ def take(tree: Any, indices: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf[indices], tree)
 
 
-def _chunks(n_members: int, member_bytes: int, exact: bool) -> Iterator[tuple[np.ndarray, int]]:
-    """Equally long runs of positions, with how many are new: the last repeats its end."""
-    budget = (4 << 20) if hardware.on_cpu() else (512 << 20 if exact else 32 << 20)
-    most = buckets.round_up(max(budget // (2 * member_bytes), 1))
-    size = min(n_members if exact else buckets.round_up(n_members), most)
-    for start in range(0, n_members, size):
-        positions = np.minimum(np.arange(start, start + size), n_members - 1)
-        yield positions, min(size, n_members - start)
-
-
 def _gather(
     parts: PerMember, indices: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
 ) -> AnyArray:
@@ -67,19 +60,28 @@ def _gather(
     return out
 
 
-def _run(results: Iterator[tuple[Any, int]], on_device: bool) -> Any:
-    """Join the new members of each chunk's result, keeping only a few chunks in flight."""
-    done: list[Any] = []
-    counts: list[int] = []
-    for result, count in results:
-        done.append(result)
-        counts.append(count)
-        if len(done) > 4 and not on_device:
-            done[-5] = jax.tree.map(np.asarray, done[-5])
+def _in_chunks(
+    compute: Callable[[np.ndarray], Any], n_members: int, member_bytes: int, on_device: bool
+) -> Any:
+    """Join ``compute(positions)`` over runs of equal length. The last repeats its end."""
+    budget = (4 << 20) if hardware.on_cpu() else (512 << 20 if on_device else 32 << 20)
+    most = buckets.round_up(max(budget // (2 * member_bytes), 1))
+    size = min(n_members if on_device else buckets.round_up(n_members), most)
+    results: list[Any] = [None] * -(-n_members // size)
+
+    def work(chunks: Iterator[int]) -> None:
+        for chunk in chunks:
+            result = compute(np.minimum(np.arange(size) + chunk * size, n_members - 1))
+            results[chunk] = result if on_device else placement.to_host(result)
+
+    # A member too large for the cache is large enough for XLA to spread over the cores.
+    lanes = min(threads.cores(), _MOST_LANES) if member_bytes <= budget else 1
+    with threads.serial_lapack(hardware.on_cpu() and member_bytes <= budget):
+        threads.in_lanes(work, len(results), 1 if on_device and not hardware.on_cpu() else lanes)
+    if len(results) == 1 and size == n_members:
+        return results[0]
     join = jax.numpy.concatenate if on_device else np.concatenate
-    if on_device and len(done) == 1:
-        return done[0]
-    return jax.tree.map(lambda *leaves: join(leaves)[: sum(counts)], *done)
+    return jax.tree.map(lambda *leaves: join(leaves)[:n_members], *results)
 
 
 def _storage(xs: PerMember, members: np.ndarray) -> np.dtype:
@@ -99,14 +101,13 @@ def _stack(results: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
-def fit(job: Job, batch: Batch, members: np.ndarray, pairwise: bool) -> Any:
+def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
     """The stacked models of ``members``, which all take this job."""
     xs, first = batch.xs, like_member(batch.xs, members[0])
     dtype, on_device = job.dtype(first), isinstance(xs, jax.Array)
     if _one_by_one(xs, members[0], dtype):
         return _stack([single.fit(job, batch[index]) for index in members])
     n_rows, storage = job.shape[0], _storage(xs, members)
-    width = max(job.shape[1], job.settings.get("n_landmarks") or n_rows * pairwise)
 
     def chunk_weights(indices: np.ndarray) -> AnyArray | None:
         if batch.weights is not None:
@@ -117,22 +118,15 @@ def fit(job: Job, batch: Batch, members: np.ndarray, pairwise: bool) -> Any:
         present = np.arange(n_rows) < np.array(sizes)[:, None]
         return np.broadcast_to(present, (len(indices), n_rows)).astype(dtype, order="C")
 
-    def results() -> Iterator[tuple[Any, int]]:
-        for positions, count in _chunks(len(members), n_rows * width * dtype.itemsize, on_device):
-            indices, labels = members[positions], batch.labels
-            if labels is not None:
-                labels = _gather(labels, indices, (n_rows,), np.dtype(np.int32))
-            arguments = job.arguments(_gather(xs, indices, job.shape, storage), labels)
-            weights = chunk_weights(indices)
-            yield (
-                calls.call(
-                    job.fit, *arguments, weights=weights, settings=job.settings, stacked=True
-                ),
-                count,
-            )
+    def compute(positions: np.ndarray) -> Any:
+        indices, labels = members[positions], batch.labels
+        if labels is not None:
+            labels = _gather(labels, indices, (n_rows,), np.dtype(np.int32))
+        arguments = job.arguments(_gather(xs, indices, job.shape, storage), labels)
+        return job.run(arguments, chunk_weights(indices), stacked=True)
 
     with placement.precision(dtype), single.on_device_of(first):
-        return _run(results(), on_device)
+        return _in_chunks(compute, len(members), job.cells * dtype.itemsize, on_device)
 
 
 def apply(
@@ -157,17 +151,16 @@ def apply(
             for place, table in zip(places, tables, strict=True)
         )
         return _stack([placement.resized(result, 0, shape[0]) for result in singles])
-    leaves = jax.tree.leaves(models)
-    width = max(shape[1], *(max(leaf.shape[1:], default=1) for leaf in leaves))
+    width = max(shape[1], single.widest(models, stacked=True))
     if on_device:
         xs = placement.resized(xs, 2, shape[1])  # type: ignore[arg-type]
 
-    def results() -> Iterator[tuple[Any, int]]:
-        for positions, count in _chunks(len(members), shape[0] * width * dtype.itemsize, on_device):
-            whole = np.array_equal(places[positions], np.arange(len(leaves[0])))
-            chunk = models if whole else take(models, places[positions])
-            tables = _gather(xs, members[positions], shape, _storage(xs, members))
-            yield calls.call(function, chunk, tables, stacked=True), count
+    def compute(positions: np.ndarray) -> Any:
+        whole = np.array_equal(places[positions], np.arange(len(models.status)))
+        chunk = models if whole else take(models, places[positions])
+        tables = _gather(xs, members[positions], shape, _storage(xs, members))
+        return calls.call(function, chunk, tables, stacked=True)
 
     with placement.precision(dtype, model_dtype), single.on_device_of(first):
-        return placement.cast(_run(results(), on_device), dtype)
+        size = shape[0] * width * dtype.itemsize
+        return placement.cast(_in_chunks(compute, len(members), size, on_device), dtype)

@@ -30,14 +30,29 @@ def _invoke(
     return (jax.vmap(member) if stacked else member)(data, keyed_data)
 
 
+def _compiler_options(platform: str, effort: int | None) -> dict[str, Any]:
+    if platform == "gpu":
+        # Trying out generated kernels takes seconds for each product, and cuBLAS is as fast.
+        return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    if platform != "cpu" or effort is None:
+        return {}
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": effort} | older
+
+
+def effort_for(cells: int) -> int | None:
+    """How hard to optimise a program this small, whose compilation is nearly all its cost."""
+    return 0 if cells <= 1 << 12 else 1 if cells <= 1 << 16 else None
+
+
 @cache
-def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """``jax.jit`` with the compiler options of the platform in use."""
-    compiled = {
-        name: jax.jit(function, compiler_options=flags, **options)
-        for name, flags in hardware.COMPILER_OPTIONS.items()
-    }
-    return lambda *arguments: compiled[hardware.platform()](*arguments)
+def _jit(function: Callable[..., Any], platform: str, effort: int | None, **options: Any) -> Any:
+    return jax.jit(function, compiler_options=_compiler_options(platform, effort), **options)
+
+
+def jit(function: Callable[..., Any], effort: int | None = None, **options: Any) -> Any:
+    """``jax.jit`` with the compiler options that suit the platform in use."""
+    return _jit(function, hardware.platform(), effort, **options)
 
 
 def call(
@@ -45,6 +60,7 @@ def call(
     *data: Any,
     settings: Settings | None = None,
     stacked: bool = False,
+    effort: int | None = None,
     **keyed_data: Any,
 ) -> Any:
     """Call ``function``, mapped over the first axis of all data if ``stacked``.
@@ -55,5 +71,5 @@ def call(
     traced = {name: value for name, value in items if _is_traced(value)}
     fixed = tuple((name, value) for name, value in items if name not in traced)
     inside_trace = isinstance(data[-1], jax.core.Tracer)
-    invoke = _invoke if inside_trace else jit(_invoke, static_argnums=(0, 1, 2))
+    invoke = _invoke if inside_trace else jit(_invoke, effort, static_argnums=(0, 1, 2))
     return invoke(function, fixed, stacked, data, keyed_data, traced)

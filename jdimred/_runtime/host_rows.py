@@ -1,7 +1,8 @@
 """A large host table, fed to the device in windows of one fixed shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -13,10 +14,12 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import hardware
 from jdimred._numerics.rows import Carry, Rows, Tile, adding
-from jdimred._runtime import buckets, calls
+from jdimred._runtime import buckets, calls, threads
 from jdimred._runtime.placement import ALIGNMENT, AnyArray, aligned_empty, storage_dtype
 
 _WINDOW_BYTES = 16 << 20
+# One lane's products fill the cores while the other centres its window.
+_LANES = 2
 
 
 @jax.tree_util.register_dataclass
@@ -89,6 +92,10 @@ def _zeros_like_term(term: Partial, part: tuple[Window, Array, Array]) -> Any:
     return jax.tree.map(jnp.zeros_like, term(_tile(*part)))
 
 
+def _add(a: Carry, b: Carry) -> Carry:
+    return jax.tree.map(jnp.add, a, b)
+
+
 class HostRows(Rows):
     """`Rows` whose passes are Python loops over compiled steps.
 
@@ -114,7 +121,7 @@ class HostRows(Rows):
 
     def take(self, indices: Array) -> Array:
         chosen = self._x[np.minimum(np.asarray(indices), len(self._x) - 1)]
-        return jax.device_put(chosen.astype(self.dtype))
+        return jax.device_put(chosen.astype(self.dtype, copy=False))
 
     def whole(self) -> Array:
         return jax.device_put(buckets.padded(self._x, (self.n_rows, self.n_features), self.dtype))
@@ -131,20 +138,28 @@ class HostRows(Rows):
             self._kept[index, size] = part
         return part
 
-    def fold(self, step: Partial, carry: Carry, width: int = 0) -> Carry:
-        size = window_rows(self._x, width)
-        advance = calls.jit(_step, donate_argnums=1)
-        for index in range(-(-len(self._x) // size)):
+    def _fold(self, step: Partial, carry: Any, size: int, indices: Iterable[int]) -> Any:
+        """With no carry to start from, ``step`` is a term to sum."""
+        advance, term = calls.jit(_step, donate_argnums=1), step if carry is None else None
+        for index in indices:
             part = self._part(index, size)
-            if not self._keeps:
-                # Dispatch runs ahead of the device, and would pile up copies.
-                jax.block_until_ready(carry)
+            if carry is None:
+                step, carry = adding(step), calls.jit(_zeros_like_term)(term, part)
             carry = advance(step, carry, part)
+            if hardware.on_cpu() or not self._keeps:
+                # Dispatch runs ahead of the device, and would pile up copies.
+                jax.tree.leaves(carry)[0].block_until_ready()
         return carry
 
+    def fold(self, step: Partial, carry: Carry, width: int = 0) -> Carry:
+        size = window_rows(self._x, width)
+        return self._fold(step, carry, size, range(-(-len(self._x) // size)))
+
     def sum(self, term: Partial, width: int = 0) -> Any:
-        zeros = calls.jit(_zeros_like_term)(term, self._part(0, window_rows(self._x, width)))
-        return self.fold(adding(term), zeros, width)
+        size = window_rows(self._x, width)
+        count, lanes = -(-len(self._x) // size), _LANES if hardware.on_cpu() else 1
+        sums = threads.in_lanes(partial(self._fold, term, None, size), count, lanes)
+        return reduce(calls.jit(_add, donate_argnums=0), sums)
 
 
 def _on_window(model: Any, window: Window, function: Callable[[Any, Array], Array]) -> Array:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, host_rows, placement
+from jdimred._runtime import buckets, calls, host_rows, placement, threads
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 
 
@@ -27,12 +27,20 @@ class Job:
     """A call of a core ``fit``, and the shape to which host data is padded for it.
 
     ``shiftable`` says that moving all rows by a vector only moves the model's locations.
+    ``largest_factorisation`` is the order of the largest matrix that LAPACK is expected to see,
+    and ``width`` the number of kernel values a row.
     """
 
     fit: Any
     settings: calls.Settings
     shape: tuple[int, int]
     shiftable: bool = True
+    largest_factorisation: int = 0
+    width: int = 0
+
+    @property
+    def cells(self) -> int:
+        return self.shape[0] * max(self.shape[1], self.width)
 
     def having(self, **settings: Any) -> "Job":
         return replace(self, settings=self.settings | settings)
@@ -40,6 +48,22 @@ class Job:
     def dtype(self, x: AnyArray) -> np.dtype:
         """The dtype that ``x`` is worked on in."""
         return self.settings.get("dtype") or placement.result_dtype(x)
+
+    def sharing_cores(self) -> AbstractContextManager[None]:
+        """The context in which LAPACK has threads only if its matrices can use them."""
+        return threads.serial_lapack(hardware.on_cpu() and 32 < self.largest_factorisation <= 512)
+
+    def run(self, arguments: tuple[Any, ...], weights: Any, stacked: bool = False) -> Any:
+        members = len(arguments[0]) if stacked else 1
+        effort = calls.effort_for(members * self.cells)
+        return calls.call(
+            self.fit,
+            *arguments,
+            weights=weights,
+            settings=self.settings,
+            stacked=stacked,
+            effort=effort,
+        )
 
     def arguments(self, x: Any, labels: Any) -> tuple[Any, ...]:
         return (x, labels) if "n_classes" in self.settings else (x,)
@@ -79,10 +103,12 @@ def fit(job: Job, data: Dataset) -> Any:
         offset = centre(data, job.shiftable)
         model = fit(job, replace(data, x=narrowed(x, offset)))
         return placement.shifted(placement.cast(model, FLOAT64), offset)
-    with placement.precision(dtype), on_device_of(x):
+    with placement.precision(dtype), on_device_of(x), job.sharing_cores():
         if isinstance(x, jax.Array):
             arguments = job.arguments(x, data.labels)
-            return calls.call(job.fit, *arguments, weights=data.weights, settings=job.settings)
+            model = job.run(arguments, data.weights)
+            model.status.block_until_ready()
+            return model
         weights, labels = np.zeros(job.shape[0], dtype), np.zeros(job.shape[0], np.int32)
         weights[: len(x)] = 1 if data.weights is None else data.weights
         labels[: len(x)] = 0 if data.labels is None else data.labels
@@ -92,12 +118,17 @@ def fit(job: Job, data: Dataset) -> Any:
             model = job.fit.__wrapped__(*job.arguments(rows, labels), **job.settings)
         else:
             arguments = job.arguments(buckets.padded(x, job.shape), labels)
-            model = calls.call(job.fit, *arguments, weights=weights, settings=job.settings)
+            model = job.run(arguments, weights)
         return placement.to_host(model)
 
 
 def model_dtype(model: Any) -> np.dtype:
     return jax.tree.leaves(model)[0].dtype
+
+
+def widest(model: Any, stacked: bool = False) -> int:
+    """The longest axis of a model, which bounds the values that applying it makes for a row."""
+    return max(max(leaf.shape[stacked:], default=1) for leaf in jax.tree.leaves(model))
 
 
 def apply(function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool = False) -> AnyArray:
@@ -116,7 +147,8 @@ def apply(function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool =
         if host_rows.is_large(x):
             return host_rows.map_windows(function, model, x, dtype)
         table = buckets.padded(x, (buckets.for_rows(*x.shape), x.shape[1]))
-        result = np.asarray(calls.call(function, model, table))[: len(x)]
+        effort = calls.effort_for(len(table) * max(x.shape[1], widest(model)))
+        result = np.asarray(calls.call(function, model, table, effort=effort))[: len(x)]
         return np.array(result, dtype if result.dtype.kind == "f" else None)
 
 

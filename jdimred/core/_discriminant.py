@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics import eigen
+from jdimred._numerics import eigen, lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal, resolution, root
 from jdimred._numerics.status import Status, flag, unless_fatal
@@ -60,7 +60,7 @@ def weigh_classes(counts: Array, priors: ArrayLike | None, status: Array) -> Cla
 def between_factor(gaps: Array, classes: Classes) -> Array:
     """Rows ``B`` with ``B' B`` the prior-weighted covariance of the class means, at most d."""
     factor = gaps * root(classes.priors)[:, None]
-    return jnp.linalg.qr(factor, mode="r") if factor.shape[0] > factor.shape[1] + 1 else factor
+    return lapack.triangle(factor) if factor.shape[0] > factor.shape[1] + 1 else factor
 
 
 def fisher_axes(

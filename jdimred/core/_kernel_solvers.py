@@ -8,8 +8,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import cholesky
-from jdimred._numerics.eigen.pairs import start_block
+from jdimred._numerics import cholesky, sampling
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
 from jdimred._numerics.scales import eps, reciprocal, root
@@ -41,7 +40,7 @@ def _probes(present: Array, dtype: DTypeLike) -> Array:
     """Rows ``z`` with ``sum z' A z`` the trace of A: exactly if small, else by Hutchinson."""
     size = present.shape[0]
     count = size if size <= _MOST_ROWS_FOR_EXACT_TRACE else _PROBES
-    sign = jnp.sign(start_block(1, size, dtype))
+    sign = jnp.sign(sampling.noise((1, size), dtype))
     return (jnp.arange(size) % count == jnp.arange(count)[:, None]) * sign * present
 
 
@@ -156,7 +155,7 @@ def _penalised(
     norm = reciprocal(root(jnp.diagonal(within)))
     kernel_means, residual, gaps = moments.centred_means(features, classes.priors)
     factor = _discriminant.between_factor(gaps * norm, classes)
-    correlation = jnp.where(jnp.eye(own.shape[0], dtype=bool), 1, within * norm * norm[:, None])
+    correlation = within * norm * norm[:, None]
     targets = jnp.concatenate([factor, data * norm * norm[:, None]])
     solved, rounding = cholesky.solve_semidefinite(correlation, targets)
     solved, smoother = solved[: factor.shape[0]], solved[factor.shape[0] :]

@@ -1,4 +1,4 @@
-"""Kernels, their default width, and the choice of landmark rows."""
+"""Kernels and their default width."""
 
 from collections.abc import Callable
 from functools import partial
@@ -97,20 +97,3 @@ def configure(
 def features(kernel: Kernel, origin: Array, basis: Array, x: Array, weights: Array) -> Array:
     """The kernel between weighted rows and prepared ``basis`` rows."""
     return blank(kernel(kernel.prepare(blank(x, weights), origin), basis), weights)
-
-
-@partial(jax.jit, static_argnames="count")
-def pick_landmarks(weights: Array, key: Array | None, count: int) -> Array:
-    """Row indices, one drawn from each of ``count`` equal slices of the total weight.
-
-    Slices end on whole repeats, so a row of weight 1 is drawn twice only if rows run out, and
-    integer weights draw what repeated rows would.
-    """
-    weights = jax.lax.stop_gradient(weights)
-    grain = jnp.min(jnp.where(weights > 0, weights, 1), initial=1)
-    ends = jnp.cumsum(weights / grain)
-    edges = jnp.floor(jnp.arange(count + 1, dtype=ends.dtype) * ends[-1] / count)
-    draws = jax.random.uniform(jax.random.key(0) if key is None else key, (count,), jnp.float32)
-    positions = edges[:-1] + jnp.floor(draws * jnp.diff(edges))
-    last = jnp.max(jnp.where(weights > 0, jnp.arange(weights.shape[0]), 0))
-    return jnp.minimum(jnp.searchsorted(ends, positions, side="right"), last)

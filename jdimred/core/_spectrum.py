@@ -9,15 +9,17 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jdimred._numerics import eigen, hardware
+from jdimred._numerics import eigen, hardware, lapack
 from jdimred._numerics.control import host_loop
 from jdimred._numerics.eigen import Eigenpairs
-from jdimred._numerics.products import gram, inner, matmul, transposed
+from jdimred._numerics.products import gram, laid_out, matmul
 from jdimred._numerics.rows import ArrayRows, Rows, Tile
+from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred.core.moments import Moments, deviations
 
 SOLVERS = ("covariance", "gram", "krylov", "svd")
+_SAMPLE_ROWS = 1024
 
 
 class Frame(NamedTuple):
@@ -56,8 +58,8 @@ def by_covariance(moments: Moments, factor: Array, count: int) -> Eigenpairs:
 
 
 def _scatter_term(frame: Frame, block: Array, tile: Tile) -> Array:
-    z = frame.apply(tile)
-    return matmul(transposed(inner(z, block) * tile.weights[:, None]), z)
+    z = laid_out(frame.apply(tile))
+    return matmul(laid_out((matmul(z, laid_out(block.T)) * tile.weights[:, None]).T), z)
 
 
 def _scatter_times(rows: Rows, frame: Frame, block: Array) -> Array:
@@ -78,14 +80,12 @@ def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
 
 
 def _absorb(frame: Frame, triangle: Array, tile: Tile) -> Array:
-    return jnp.linalg.qr(jnp.concatenate([triangle, _weighted(frame, tile)]), mode="r")
+    return lapack.triangle(jnp.concatenate([triangle, _weighted(frame, tile)]))
 
 
 @partial(jax.jit, static_argnames="count")
 def _singular_pairs(matrix: Array, count: int) -> Eigenpairs:
-    # LAPACK may not return on NaN. The moments have flagged such rows already.
-    finite = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    _, values, axes = jnp.linalg.svd(finite, full_matrices=False)
+    values, axes = lapack.right_singular(matrix)
     return Eigenpairs(values**2, axes).first(count)
 
 
@@ -96,6 +96,19 @@ def _by_svd(rows: Rows, frame: Frame, count: int) -> Eigenpairs:
         empty = jnp.zeros((rows.n_features, rows.n_features), rows.dtype)
         matrix = rows.fold(Partial(_absorb, frame), empty)
     return _singular_pairs(matrix, count)
+
+
+@partial(jax.jit, static_argnames="block")
+def _guess_from(frame: Frame, sample: Array, block: int) -> Array:
+    ones = jnp.ones_like(sample[:, 0])
+    return eigen.krylov_guess(laid_out(frame.apply(Tile(sample, ones, ones))), block)
+
+
+def _guess(rows: Rows, frame: Frame, block: int) -> Array:
+    """Axes of a sample of the rows, which save a pass or two over all of them."""
+    if rows.n_rows < 8 * _SAMPLE_ROWS or block > min(_SAMPLE_ROWS // 4, rows.n_features):
+        return jnp.zeros((block, rows.n_features), rows.dtype)
+    return _guess_from(frame, rows.take(spread_rows(rows.weights, _SAMPLE_ROWS)), block)
 
 
 def from_rows(
@@ -114,10 +127,9 @@ def from_rows(
     else:
         pairs, unfinished = eigen.krylov_eigenpairs(
             partial(_scatter_times, rows, frame),
-            rows.n_features,
+            _guess(rows, frame, eigen.krylov_block_size(count)),
             count,
-            rows.dtype,
-            eps(rows.dtype) ** 0.5 if tol is None else tol,
+            4 * eps(rows.dtype) ** 0.5 if tol is None else tol,
             lax.while_loop if traced else host_loop,
         )
     return eigen.differentiable(operator, pairs) if traced else pairs, unfinished

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import cholesky, eigen
 from jdimred._numerics.control import rarely
-from jdimred._numerics.products import gram, inner, matmul
+from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
 
 _ROWS_PER_COLUMN = 3
@@ -62,7 +62,6 @@ def solve(
     dtype, wide = within.dtype, is_wide(within)
     within = within * active if wide else within * active * active[:, None]
     square = gram(within) if wide else within
-    identity = jnp.eye(square.shape[0], dtype=dtype)
     n_active = jnp.sum(active, dtype=dtype)
     if shrinkage is None:
         needed = always_shrink | (total < _ROWS_PER_COLUMN * n_active)
@@ -84,12 +83,12 @@ def solve(
     if wide:
         # Woodbury's identity divides by the shrinkage, so it cannot serve one near zero.
         safe = jnp.maximum(amount, least)
-        dual = cholesky.solve((1 - safe) * square + safe * identity, inner(rows, within))
+        system = with_diagonal((1 - safe) * square, (1 - safe) * jnp.diagonal(square) + safe)
+        dual = cholesky.solve(system, inner(rows, within))
         solved = (rows - (1 - safe) * matmul(dual, within)) / safe
         solved, ridge = rarely(amount < least, spectral, solved), jnp.zeros((), dtype)
     else:
-        shrunk = jnp.where(identity == 1, 1, (1 - amount) * square)
-        solved, ridge = cholesky.solve_semidefinite(shrunk, rows)
+        solved, ridge = cholesky.solve_semidefinite((1 - amount) * square, rows)
         if shrinkage is not None:
             solved = rarely(underdetermined, spectral, solved)
     return Solution(jnp.where(active, solved, rows), amount, ridge)

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
-from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.products import inner, matmul, with_diagonal
 from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
@@ -278,4 +278,4 @@ def between_scatter(model: LDAModel) -> Array:
 def covariance(model: LDAModel) -> Array:
     """The pooled within-class covariance (d, d), after shrinkage."""
     pooled = within_scatter(model) / _divisor(model)
-    return jnp.where(jnp.eye(pooled.shape[0], dtype=bool), pooled, (1 - model.shrinkage) * pooled)
+    return with_diagonal((1 - model.shrinkage) * pooled, jnp.diagonal(pooled))

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.products import assemble, matmul, scatter_blocks
+from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks
 from jdimred._numerics.rows import Rows, Tile, as_rows, blank
 from jdimred._numerics.scales import eps, power_of_two, reciprocal, root, two_sum
 from jdimred._numerics.status import Status, flag, unless_fatal
@@ -31,7 +31,7 @@ class Moments:
         Class means, and what rounding cut from them. The second keeps differences between
         means accurate far from the origin.
     unit : (d,)
-        A power of two near each column's spread, so that no square overflows or underflows.
+        A power of two that scales with each column's spread, so that squares stay in range.
     scaled_scatter : (d, d), or (d,) for the diagonal alone
         ``sum_i w_i z_i z_i'`` with ``z_i = (x_i - mean of its class) / unit``.
     status : int
@@ -106,9 +106,8 @@ def census(weights: Array, labels: Array, n_classes: int) -> tuple[Array, Array,
 
 
 def _first_order(pivots: Array, tile: Tile) -> tuple[Array, Array]:
-    offsets = blank(tile.x - _of_class(pivots, tile.labels), tile.weights)
-    size = jnp.sum(jnp.abs(offsets) * tile.weights[:, None], axis=0)
-    return _class_sums(offsets, tile, pivots.shape[0]), size
+    offsets = jnp.where(tile.weights[:, None] != 0, tile.x - _of_class(pivots, tile.labels), 0)
+    return _class_sums(offsets, tile, pivots.shape[0]), jnp.sum(jnp.abs(offsets), axis=0)
 
 
 @jax.jit
@@ -116,7 +115,7 @@ def _centres_and_unit(
     pivots: Array, counts: Array, sums: Array, size: Array
 ) -> tuple[Array, Array]:
     centres = jnp.where(counts[:, None] > 0, pivots + sums * reciprocal(counts)[:, None], 0)
-    return lax.stop_gradient((centres, power_of_two(size * reciprocal(jnp.sum(counts)))))
+    return lax.stop_gradient((centres, power_of_two(size)))
 
 
 def locate(rows: Rows, counts: Array, pivots: Array) -> tuple[Array, Array]:
@@ -135,7 +134,7 @@ def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list
 
 def _diagonal_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, Array]:
     z = deviations(centres, unit, tile)
-    return _class_sums(z, tile, centres.shape[0]), jnp.sum(z * tile.weights[:, None] * z, axis=0)
+    return _class_sums(z, tile, centres.shape[0]), matmul(tile.weights, laid_out(z * z))
 
 
 @partial(jax.jit, static_argnames="data_eps")

@@ -350,7 +350,7 @@ def _fit_groups(
     pending = _plan(template, members, n_classes) if members.usable.size else []
     while pending:
         job, served = pending.pop()
-        models = batches.fit(job, batch, served, template._is_pairwise(job.shape[0]))
+        models = batches.fit(job, batch, served)
         statuses = np.asarray(models.status)
         done = statuses == 0
         dtype = job.dtype(batches.like_member(members.xs, served[0]))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from sklearn.utils import check_random_state
 
+from jdimred._numerics import cholesky
 from jdimred._runtime.single import Job
 from jdimred.core import gda
 from jdimred.estimators._support import inputs
@@ -97,11 +98,18 @@ class GeneralizedDiscriminantAnalysis(Discriminant):
         exact = n_rows <= gda.MOST_EXACT_ROWS and self._landmarks(n_rows) is None
         return exact or self.kernel == "precomputed"
 
+    def _factored(self, shape: tuple[int, int]) -> int:
+        if self._is_pairwise(shape[0]):
+            return cholesky.panel_spans(shape[0])[0].stop
+        return self.n_landmarks or gda.DEFAULT_LANDMARKS
+
     def _job(self, n_rows: int, n_features: int, n_classes: int, steps: int | None = 1) -> Job:
         job = super()._job(n_rows, n_features, n_classes, steps)
         shape = (job.shape[0], job.shape[0]) if self.kernel == "precomputed" else job.shape
         job = job.having(n_landmarks=self._landmarks(n_rows))
-        return dataclasses.replace(job, shape=shape, shiftable=self.kernel in ("rbf", "linear"))
+        width = shape[0] if self._is_pairwise(n_rows) else job.largest_factorisation
+        shiftable = self.kernel in ("rbf", "linear")
+        return dataclasses.replace(job, shape=shape, shiftable=shiftable, width=width)
 
     def _gamma(self, n_features: int) -> float | np.ndarray | None:
         if self.gamma is None or (isinstance(self.gamma, str) and self.gamma == "scale"):

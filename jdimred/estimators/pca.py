@@ -129,6 +129,12 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Invertible):
             "tol": inputs.real("tol", self.tol, 0) or None,
         }
 
+    def _factored(self, shape: tuple[int, int]) -> int:
+        count = self._request()[0]
+        # Few components are found in a subspace a few times their number.
+        iterative = count is not None and self.svd_solver != "full"
+        return min(*shape, 8 * (count + 8)) if count and iterative else min(shape)
+
     def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
         if status & Status.NOT_CONVERGED:
             return job.having(solver="covariance" if job.shape[0] >= job.shape[1] else "gram")

@@ -5,7 +5,7 @@ Vectors are rows, values descend, and an operator maps a (b, d) block of rows to
 
 from jdimred._numerics.eigen.dense import leading_eigenpairs
 from jdimred._numerics.eigen.derivative import differentiable
-from jdimred._numerics.eigen.krylov import krylov_block_size, krylov_eigenpairs
+from jdimred._numerics.eigen.krylov import krylov_block_size, krylov_eigenpairs, krylov_guess
 from jdimred._numerics.eigen.pairs import Eigenpairs, signs
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "differentiable",
     "krylov_block_size",
     "krylov_eigenpairs",
+    "krylov_guess",
     "leading_eigenpairs",
     "signs",
 ]

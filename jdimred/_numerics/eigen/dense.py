@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jdimred._numerics import hardware
+from jdimred._numerics import hardware, lapack
 from jdimred._numerics.control import rarely
 from jdimred._numerics.eigen.derivative import differentiable
-from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short, start_block
+from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
 from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.sampling import noise
 from jdimred._numerics.scales import eps, reciprocal
 
 _MOST_ROUNDS = 24
-_MOST_DEGREE = 10
+_MOST_DEGREE = 12
 
 
 class _Subspace(NamedTuple):
@@ -54,16 +55,18 @@ def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
         return falls_short(values, images - values[:, None] * vectors, tolerance)
 
     def refine(subspace: _Subspace) -> _Subspace:
-        basis = jnp.linalg.qr(_filtered(matrix, subspace, count).T)[0].T
+        basis = lapack.orthonormal(_filtered(matrix, subspace, count))
         images = matmul(basis, matrix)
         values, rotation = all_eigenpairs(inner(basis, images))
         return _Subspace(
             values, matmul(rotation, basis), matmul(rotation, images), subspace.rounds + 1
         )
 
-    # Values that fall to zero make the first filter one plain multiplication.
-    vectors = start_block(block, matrix.shape[0], matrix.dtype)
-    values = jnp.zeros(block, matrix.dtype).at[0].set(jnp.trace(matrix))
+    # A few plain multiplications, far cheaper than a round, give the first one a useful start.
+    vectors, trace = noise((block, matrix.shape[0]), matrix.dtype), jnp.trace(matrix)
+    vectors = lax.fori_loop(0, 4, lambda _, rows: matmul(rows, matrix) * reciprocal(trace), vectors)
+    # Values that fall to zero make the first filter one more such multiplication.
+    values = jnp.zeros(block, matrix.dtype).at[0].set(trace)
     subspace = lax.while_loop(
         lambda state: (state.rounds < _MOST_ROUNDS) & unfinished(state),
         refine,

@@ -11,15 +11,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
+from jdimred._numerics import lapack
 from jdimred._numerics.control import Loop
-from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short, start_block
+from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
 from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.sampling import noise
+from jdimred._numerics.scales import eps, reciprocal, resolution, root
 
 _MOST_ROUNDS = 300
 _KEPT_BLOCKS = 3
+_GUESS_ROUNDS = 4
 
 
 class _Search(NamedTuple):
@@ -33,6 +36,17 @@ class _Search(NamedTuple):
 
 def krylov_block_size(count: int) -> int:
     return -(-(count + 4) // 8) * 8
+
+
+def krylov_guess(matrix: Array, block: int) -> Array:
+    """Rough leading eigenvectors of ``matrix.T @ matrix``, for a sample of the operator's rows."""
+
+    def power_step(_: int, rows: Array) -> Array:
+        return lapack.orthonormal(matmul(inner(rows, matrix), matrix))
+
+    return lax.fori_loop(
+        0, _GUESS_ROUNDS, power_step, noise((block, matrix.shape[1]), matrix.dtype)
+    )
 
 
 def _new_directions(candidates: Array, known: Array) -> Array:
@@ -49,10 +63,13 @@ def _new_directions(candidates: Array, known: Array) -> Array:
     return lax.fori_loop(0, 2, sweep, candidates)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _start(block: int, size: int, dtype: DTypeLike) -> _Search:
-    empty = jnp.zeros((_KEPT_BLOCKS * block, size), dtype)
-    directions = _new_directions(start_block(block, size, dtype), empty[:1])
+@jax.jit
+def _start(guess: Array) -> _Search:
+    block, size = guess.shape
+    empty = jnp.zeros((_KEPT_BLOCKS * block, size), guess.dtype)
+    # Noise keeps an eigenvector that is orthogonal to the whole guess from being missed.
+    start = guess + noise((block, size), guess.dtype) * (0.1 / size**0.5)
+    directions = _new_directions(start, empty[:1])
     return _Search(empty[:, 0], empty, empty, directions, jnp.bool_(True), jnp.int32(_MOST_ROUNDS))
 
 
@@ -76,25 +93,29 @@ def _advance(search: _Search, new_images: Array, tolerance: ArrayLike, count: in
 
 @partial(jax.jit, static_argnames="count")
 def _finish(search: _Search, count: int) -> Eigenpairs:
-    return Eigenpairs(search.values, search.vectors).first(count)
+    values, vectors, images = (part[:count] for part in search[:3])
+    # The images are a free step of power iteration, where they are not lost in rounding.
+    improved = values > resolution(values.dtype) * values[0]
+    better = lapack.orthonormal(jnp.where(improved[:, None], images, vectors))
+    return Eigenpairs(values, better)
 
 
 def krylov_eigenpairs(
     operator: Callable[[Array], Array],
-    size: int,
+    guess: Array,
     count: int,
-    dtype: DTypeLike,
     tolerance: ArrayLike,
     loop: Loop = lax.while_loop,
 ) -> tuple[Eigenpairs, Array]:
     """The ``count`` largest eigenpairs, and whether any residual is still above tolerance.
 
+    ``guess`` has `krylov_block_size` rows: unit vectors near the answer, or zeros.
     A pair has converged when ``|A v - value v| <= tolerance * value``; the error of the value
     is then of the order of the tolerance squared.
     """
     search = loop(
         lambda state: state.rounds_left.astype(bool),
         lambda state: _advance(state, operator(state.directions), tolerance, count),
-        _start(krylov_block_size(count), size, dtype),
+        _start(guess),
     )
     return _finish(search, count), search.unfinished

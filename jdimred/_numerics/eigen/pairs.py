@@ -1,11 +1,12 @@
-"""What the eigensolvers share: the result, the start, the stopping rule and the sign rule."""
+"""What the eigensolvers share: the result, the stopping rule and the sign rule."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array
+from jax.typing import ArrayLike
 
+from jdimred._numerics import lapack
 from jdimred._numerics.scales import eps
 
 
@@ -21,19 +22,8 @@ def all_eigenpairs(matrix: Array) -> Eigenpairs:
     """Every eigenpair of a symmetric matrix, from its lower triangle."""
     if matrix.shape[0] == 1:
         return Eigenpairs(matrix[0], jnp.ones_like(matrix))
-    # LAPACK may not return on NaN. The caller has flagged such a matrix already.
-    finite = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    vectors, values = lax.linalg.eigh(finite, symmetrize_input=False)
-    return Eigenpairs(values[::-1], vectors.T[::-1])
-
-
-def start_block(count: int, size: int, dtype: DTypeLike) -> Array:
-    """Fixed pseudo-random rows, from an integer hash that compiles far faster than a PRNG."""
-    state = jnp.arange(1, count * size + 1, dtype=jnp.uint32)
-    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
-        state = state * jnp.uint32(multiplier)
-        state = state ^ (state >> 15)
-    return state.astype(dtype).reshape(count, size) / 2.0**31 - 1
+    values, vectors = lapack.eigh(matrix)
+    return Eigenpairs(values[::-1], vectors[::-1])
 
 
 def falls_short(values: Array, residuals: Array, tolerance: ArrayLike) -> Array:

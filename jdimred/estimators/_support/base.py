@@ -70,13 +70,18 @@ class Estimator(TransformerMixin, BaseEstimator):
         """Whether the fit works on all pairs of rows."""
         return False
 
+    def _factored(self, shape: tuple[int, int]) -> int:
+        """The order of the largest matrix that the fit factors."""
+        return min(shape)
+
     def _job(self, n_rows: int, n_features: int, n_classes: int, steps: int | None = 1) -> Job:
         """The core call for a table. With ``steps=None`` it is not padded."""
         self._check_size(n_rows, n_features)
         if steps is not None:
             n_rows = buckets.for_fit(n_rows, n_features, self._is_pairwise(n_rows), steps)
         shape = (n_rows, n_features)
-        return Job(self._core.fit, self._settings(shape, n_classes), shape)
+        settings = self._settings(shape, n_classes)
+        return Job(self._core.fit, settings, shape, largest_factorisation=self._factored(shape))
 
     def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
         """A costlier job that may clear this status, if there is one."""

@@ -1,0 +1,81 @@
+"""How the host's cores are shared among XLA, LAPACK and our own loops."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+from threadpoolctl import ThreadpoolController
+
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_lanes(work: Callable[[Iterator[int]], Result], count: int, lanes: int) -> list[Result]:
+    """Deal ``range(count)`` out to threads in turn, and return what ``work`` makes of each hand.
+
+    XLA leaves small operations to one core, so independent programs side by side are faster.
+    The deal is fixed, so sums come out the same every time.
+    """
+    lanes = min(lanes, count)
+    if lanes <= 1:
+        return [work(iter(range(count)))]
+    x64, device, stop = jax.enable_x64.value, jax.default_device.value, threading.Event()
+
+    def lane(first: int) -> Result:
+        # JAX's settings belong to a thread.
+        with jax.enable_x64(x64), jax.default_device(device):
+            return work(index for index in range(first, count, lanes) if not stop.is_set())
+
+    with ThreadPoolExecutor(lanes - 1) as pool:
+        try:
+            others = [pool.submit(lane, first) for first in range(1, lanes)]
+            return [lane(0), *(other.result() for other in others)]
+        finally:
+            stop.set()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  JAX's LAPACK is SciPy's.
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _SerialLapack:
+    """Holds BLAS to one thread while any fit asks for that, and then restores it.
+
+    After a threaded call BLAS's workers spin for a tenth of a second on the cores that XLA
+    needs, which costs far more than threads gain on a small factorisation.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._limit: Any = None
+
+    @contextmanager
+    def __call__(self, wanted: bool) -> Iterator[None]:
+        if not wanted:
+            yield
+            return
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._limit = _blas().limit(limits=1)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limit.restore_original_limits()
+
+
+serial_lapack = _SerialLapack()

@@ -1,0 +1,42 @@
+"""One table of all core methods and their solvers, for the contract and lowering tests."""
+
+from dataclasses import dataclass, field
+from types import ModuleType
+
+from jdimred.core import gda, lda, pca, scaler
+
+
+@dataclass(frozen=True)
+class Method:
+    module: ModuleType
+    static: dict = field(default_factory=dict)
+    real: dict = field(default_factory=dict)
+    shape: tuple = (40, 5)
+
+    def fit(self, x, y, weights=None, **real):
+        data = (x, y) if "n_classes" in self.static else (x,)
+        return self.module.fit(*data, weights=weights, **self.static, **(self.real | real))
+
+    def answers(self, model, x):
+        """What a user sees of a model, which unlike its fields cannot depend on padding."""
+        verbs = ("transform", "predict_proba")
+        return [getattr(self.module, v)(model, x) for v in verbs if hasattr(self.module, v)]
+
+
+_CLASSES = {"n_classes": 3}
+_WIDE = (12, 70)
+
+METHODS = {
+    "scaler": Method(scaler),
+    "pca": Method(pca, {"n_components": 3}, {"variance_fraction": 0.99}),
+    "pca-subspace": Method(pca, {"n_components": 2, "standardize": True}, shape=(90, 48)),
+    "pca-gram": Method(pca, {"n_components": 3, "whiten": True}, shape=_WIDE),
+    "pca-krylov": Method(pca, {"n_components": 2, "solver": "krylov"}, {"tol": 1e-12}, (60, 45)),
+    "pca-svd": Method(pca, {"n_components": 3, "solver": "svd"}),
+    "lda": Method(lda, _CLASSES),
+    "lda-shrunk": Method(lda, _CLASSES, {"shrinkage": 0.3}),
+    "lda-wide": Method(lda, _CLASSES, shape=_WIDE),
+    "gda": Method(gda, _CLASSES, {"ridge": 0.2}),
+    "gda-poly": Method(gda, _CLASSES | {"kernel": "poly"}, {"gamma": 0.02}),
+    "gda-landmarks": Method(gda, _CLASSES | {"n_landmarks": 10}, {"gamma": 0.05}),
+}

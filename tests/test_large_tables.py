@@ -1,0 +1,88 @@
+"""A table read in windows gives the answer of one read whole."""
+
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn.base import clone
+
+from jdimred import GDA, LDA, PCA, StandardScaler
+from jdimred._numerics import hardware
+from jdimred._runtime import host_rows
+from tests.helpers import close, labelled
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr(host_rows, "_WINDOW_BYTES", 1)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        StandardScaler(),
+        PCA(3),
+        PCA(3, svd_solver="krylov", tol=1e-12),
+        PCA(3, svd_solver="full"),
+        LDA(),
+        GDA(n_landmarks=20),
+        GDA(),
+    ],
+    ids=str,
+)
+def test_windows_equal_the_whole(estimator, rng, request):
+    x, y = labelled(rng, 700, 9)
+    weights = rng.integers(0, 3, 700)
+    gappy = np.where(weights[:, None] == 0, np.nan, x)
+    expected = clone(estimator).fit(gappy, y, weights).transform(x)
+    request.getfixturevalue("small_windows")
+    assert host_rows.is_large(x)
+    close(clone(estimator).fit(gappy, y, weights).transform(x), expected, 1e-8)
+
+
+def _offset_by(cells):
+    def layout(x):
+        memory = np.empty(x.size + cells, x.dtype)
+        memory[cells:] = x.ravel()
+        return memory[cells:].reshape(x.shape)
+
+    return layout
+
+
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize("keep", [0, 1 << 30])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *map(_offset_by, (0, 1, 7)),
+        np.asfortranarray,
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+        lambda x: x[::-1].copy()[::-1],
+        lambda x: x.astype(np.int16),
+        lambda x: x.astype(np.float16),
+    ],
+)
+def test_any_layout_in_memory(layout, keep, rng, monkeypatch):
+    monkeypatch.setattr(hardware, "spare_memory", lambda: keep)
+    x = rng.integers(100, size=(1000, 9)).astype(np.float32)
+    close(StandardScaler().fit_transform(layout(x)), (x - x.mean(0)) / x.std(0), 1e-5)
+
+
+def test_a_memory_map_is_not_copied(rng, tmp_path):
+    np.save(tmp_path / "x.npy", rng.standard_normal((400_000, 100), np.float32))
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    tracemalloc.start()
+    model = PCA(2).fit(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 4
+    close(model.mean_, x.mean(0, dtype=float), 1e-3)
+
+
+def test_tiles_of_a_device_array_equal_the_whole(rng, monkeypatch):
+    x, y = labelled(rng, 1001, 7)
+    expected = LDA().fit(x, y).predict_proba(x)
+    monkeypatch.setattr(hardware, "tile_rows", lambda width, itemsize: 256)
+    on_device = jnp.asarray(x)
+    close(LDA().fit(on_device, y).predict_proba(on_device), expected, 1e-4)
