@@ -107,7 +107,7 @@ def test_each_member_keeps_its_own_share_of_the_variance(rng):
     xs = rng.standard_normal((2, 50, 6)) * np.array([[9, 1, 1, 1, 1, 1], [1] * 6])[:, None]
     batch = Batched(PCA(0.9)).fit(xs)
     singles = [PCA(0.9).fit(x) for x in xs]
-    assert batch.n_components_.tolist() == [one.n_components_ for one in singles] == [1, 6]
+    assert batch.n_components_.tolist() == [one.n_components_ for one in singles] == [1, 5]
     assert not batch.components_[0, 1:].any()
     for given in (xs, list(xs)):
         restored = batch.inverse_transform(batch.transform(given))

@@ -82,7 +82,7 @@ def test_what_is_not_a_kernel_is_refused(rng):
             GDA(kernel="precomputed").fit(matrix, y)
     with pytest.raises(ValueError, match="square"):
         GDA(kernel="precomputed").fit(x, y)
-    with pytest.raises(TypeError, match="jax.numpy"):
+    with pytest.raises(TypeError, match="with jax"):
         GDA(kernel=rbf_kernel).fit(x, y)
 
 

@@ -21,15 +21,19 @@ _LARGE = {
 
 
 def faults(function, platform, *arguments):
-    with jax.enable_x64():
-        text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    # A TPU never runs with x64 on, and JAX's own rules for it would then use float64.
+    with jax.enable_x64(platform != "tpu"):
+        traced = jax.jit(function).trace(*arguments)
+        if callbacks := re.findall(r"\w*callback\w*\[|debug_print", str(traced.jaxpr)):
+            return callbacks
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
     products = [
         line for line in text.splitlines() if re.search(r"stablehlo\.(dot|conv\w*) ?[(%_]", line)
     ]
     found = [line for line in products if "dot" in line and "[HIGHEST, HIGHEST]" not in line]
     # With x64 on, a Python number is a float64 scalar until it meets an array.
     found += re.findall(r"tensor<[\dx]+xf64>|stablehlo\.(?!con|broadcast)\w+ .*f64.*", text)
-    return found + re.findall(r"callback|stablehlo\.(?:send|recv|infeed|outfeed)", text)
+    return found + re.findall(r"stablehlo\.(?:send|recv|infeed|outfeed)", text)
 
 
 @pytest.fixture(scope="module", params=["cuda", "tpu"])

@@ -23,8 +23,15 @@ def test_every_solver_finds_a_chosen_spectrum(solver, shape, rng):
 
 @pytest.mark.parametrize(
     "variances",
-    [np.ones(60), 1 - np.arange(60) / 1e4, 10.0 ** -np.arange(9), [5, 5, 5, 5, 1], [2, 1]],
-    ids=["flat", "nearly-flat", "steep", "tied", "low-rank"],
+    [
+        np.ones(60),
+        1 - np.arange(60) / 1e4,
+        10.0 ** -np.arange(9),
+        [5, 5, 5, 5, 1],
+        [2, 1],
+        [3, 2, 1],
+    ],
+    ids=["flat", "nearly-flat", "steep", "tied", "low-rank", "exact-rank"],
 )
 @pytest.mark.parametrize("solver", ["covariance_eigh", "krylov"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

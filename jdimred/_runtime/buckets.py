@@ -8,6 +8,7 @@ from jdimred._runtime.placement import aligned_empty, storage_dtype
 _FREE_CELLS = 4096
 _LEAST_ROWS = 32
 _FINE_FROM = 512
+_CHEAP_CELLS = 1 << 17
 
 
 def round_up(count: int, steps: int = 1) -> int:
@@ -16,9 +17,15 @@ def round_up(count: int, steps: int = 1) -> int:
     return -(-count // step) * step
 
 
+def power_of_four(count: int) -> int:
+    return 4 ** -(-(count - 1).bit_length() // 2)
+
+
 def for_rows(n_rows: int, n_features: int) -> int:
     """The bucket for work that is linear in the rows."""
-    return round_up(max(n_rows, min(_FREE_CELLS // n_features, 256), 4))
+    n_rows = max(n_rows, min(_FREE_CELLS // n_features, 256), 4)
+    coarse = power_of_four(n_rows)
+    return coarse if coarse * n_features <= _CHEAP_CELLS else round_up(n_rows)
 
 
 def for_fit(n_rows: int, n_features: int, pairwise: bool, steps: int = 1) -> int:

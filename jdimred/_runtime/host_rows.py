@@ -50,7 +50,7 @@ def window_rows(x: np.ndarray, width: int = 0) -> int:
 
 
 def is_large(x: np.ndarray) -> bool:
-    return x.shape[0] > 2 * window_rows(x)
+    return x.shape[0] > window_rows(x)
 
 
 def _starts(n_rows: int, size: int) -> list[int]:

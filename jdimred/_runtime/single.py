@@ -109,10 +109,15 @@ def fit(job: Job, data: Dataset) -> Any:
             model = job.run(arguments, data.weights)
             model.status.block_until_ready()
             return model
-        weights, labels = np.zeros(job.shape[0], dtype), np.zeros(job.shape[0], np.int32)
+        in_windows = host_rows.is_large(x) and job.shape[1] == x.shape[1]
+        n_rows = job.shape[0]
+        if in_windows and n_rows >= x.shape[1] and n_rows != job.width:
+            # Only the weights and labels are padded, which costs next to nothing.
+            n_rows = buckets.power_of_four(n_rows)
+        weights, labels = np.zeros(n_rows, dtype), np.zeros(n_rows, np.int32)
         weights[: len(x)] = 1 if data.weights is None else data.weights
         labels[: len(x)] = 0 if data.labels is None else data.labels
-        if host_rows.is_large(x) and job.shape[1] == x.shape[1]:
+        if in_windows:
             # Outside jit a fit is a sequence of compiled stages, with Python loops between.
             rows = host_rows.HostRows(x, labels, weights)
             model = job.fit.__wrapped__(*job.arguments(rows, labels), **job.settings)

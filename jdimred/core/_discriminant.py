@@ -116,9 +116,7 @@ def decision(z: Array, centroids: Array, priors: Array) -> Array:
 
 
 def log_posterior(z: Array, centroids: Array, priors: Array) -> Array:
-    # Evaluated once, or the compiler may round it two ways and a probability exceed 1.
-    joint = jax.lax.optimization_barrier(log_joint(z, centroids, priors))
-    return jax.nn.log_softmax(joint, axis=1)
+    return jax.nn.log_softmax(log_joint(z, centroids, priors), axis=1)
 
 
 def most_probable(z: Array, centroids: Array, priors: Array) -> Array:

@@ -13,7 +13,7 @@ from jdimred._numerics import eigen, hardware, lapack
 from jdimred._numerics.control import host_loop
 from jdimred._numerics.eigen import Eigenpairs
 from jdimred._numerics.products import gram, laid_out, matmul
-from jdimred._numerics.rows import ArrayRows, Rows, Tile
+from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
 from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred.core.moments import Moments, deviations
@@ -39,7 +39,8 @@ class Frame(NamedTuple):
         return Frame(moments.means, moments.unit, moments.mean_residuals / moments.unit, factor)
 
     def apply(self, tile: Tile) -> Array:
-        return (deviations(self.centre, self.unit, tile) - self.drift) * self.factor
+        z = (deviations(self.centre, self.unit, tile) - self.drift) * self.factor
+        return blank(z, tile.weights)
 
 
 def choose_solver(n_rows: int, n_features: int, count: int) -> str:
@@ -59,7 +60,8 @@ def by_covariance(moments: Moments, factor: Array, count: int) -> Eigenpairs:
 
 def _scatter_term(frame: Frame, block: Array, tile: Tile) -> Array:
     z = laid_out(frame.apply(tile))
-    return matmul(laid_out((matmul(z, laid_out(block.T)) * tile.weights[:, None]).T), z)
+    scores = blank(matmul(z, laid_out(block.T)), tile.weights)
+    return matmul(laid_out((scores * tile.weights[:, None]).T), z)
 
 
 def _scatter_times(rows: Rows, frame: Frame, block: Array) -> Array:
@@ -129,7 +131,7 @@ def from_rows(
             partial(_scatter_times, rows, frame),
             _guess(rows, frame, eigen.krylov_block_size(count)),
             count,
-            4 * eps(rows.dtype) ** 0.5 if tol is None else tol,
+            4 * eps(rows.dtype) ** 0.5 if tol is None else jnp.asarray(tol, rows.dtype),
             lax.while_loop if traced else host_loop,
         )
     return eigen.differentiable(operator, pairs) if traced else pairs, unfinished

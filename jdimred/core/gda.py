@@ -98,7 +98,7 @@ def _finish(
     origin: Array,
     solution: _kernel_solvers.Solution,
     classes: Classes,
-    ridge: ArrayLike,
+    ridge: Array,
     n_components: int,
     data_eps: float,
 ) -> GDAModel:
@@ -106,7 +106,7 @@ def _finish(
     centroids = jnp.where(classes.counts[:, None] > 0, centroids, 0)
     # Dual coefficients change when a row is repeated; the centroids do not.
     sign = eigen.signs(centroids.T, data_eps)
-    valid = (jnp.asarray(ridge) >= 0) & jnp.isfinite(ridge)
+    valid = (ridge >= 0) & jnp.isfinite(ridge)
     status = classes.status | flag(~valid, Status.BAD_SETTING)
     status = unless_fatal(status, flag(~jnp.isfinite(kernel_means), Status.OUT_OF_RANGE))
     status = unless_fatal(status, axes.status)
@@ -201,6 +201,7 @@ def fit(
         raise ValueError(f"n_landmarks must be positive, got {n_landmarks}.")
     n_components = _discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
+    ridge = jnp.asarray(ridge, rows.dtype)
     columns = moments.accumulate(rows, diagonal=True)
     configured, origin, status = _kernels.configure(columns, kernel, gamma, degree, coef0)
     classes, first = _weigh(rows.weights, rows.labels, priors, status, n_classes)

@@ -134,7 +134,9 @@ def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list
 
 def _diagonal_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, Array]:
     z = deviations(centres, unit, tile)
-    return _class_sums(z, tile, centres.shape[0]), matmul(tile.weights, laid_out(z * z))
+    return _class_sums(z, tile, centres.shape[0]), matmul(
+        tile.weights, laid_out(blank(z * z, tile.weights))
+    )
 
 
 @partial(jax.jit, static_argnames="data_eps")

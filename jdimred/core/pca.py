@@ -194,7 +194,7 @@ def fit(
         All but "svd" square the condition number, and set ``Status.UNRESOLVED`` when a
         requested component is too small for that.
     tol : float, optional
-        The relative residual at which "krylov" stops; the square root of epsilon by default.
+        The relative residual at which "krylov" stops; by default ``4 sqrt(epsilon)``.
     """
     rows = as_rows(x, None, weights, dtype)
     count = _count(n_components, min(rows.n_rows, rows.n_features))

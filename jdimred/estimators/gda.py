@@ -107,7 +107,7 @@ class GeneralizedDiscriminantAnalysis(Discriminant):
         job = super()._job(n_rows, n_features, n_classes, steps)
         shape = (job.shape[0], job.shape[0]) if self.kernel == "precomputed" else job.shape
         job = job.having(n_landmarks=self._landmarks(n_rows))
-        width = shape[0] if self._is_pairwise(n_rows) else job.largest_factorisation
+        width = job.width or job.largest_factorisation
         shiftable = self.kernel in ("rbf", "linear")
         return dataclasses.replace(job, shape=shape, shiftable=shiftable, width=width)
 

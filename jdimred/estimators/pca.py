@@ -42,7 +42,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Invertible):
         and "arpack" and "randomized" mean "krylov". If a requested component is too small for
         the solver, the fit is repeated in float64, and then by SVD.
     tol : float
-        The relative residual at which "krylov" stops; 0 means the square root of epsilon.
+        The relative residual at which "krylov" stops; 0 means four times the root of epsilon.
     random_state, copy
         Accepted as in scikit-learn. No result is random and the input is never overwritten.
 
@@ -128,6 +128,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Invertible):
             "solver": _SOLVERS[inputs.choice("svd_solver", self.svd_solver, _SOLVERS)],
             "tol": inputs.real("tol", self.tol, 0) or None,
         }
+
+    def _is_pairwise(self, n_rows: int) -> bool:
+        return self.svd_solver == "gram"
 
     def _factored(self, shape: tuple[int, int]) -> int:
         count = self._request()[0]

@@ -1,5 +1,6 @@
 """Leading eigenpairs of a matrix in memory: filtered subspace iteration, or ``eigh``."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -35,8 +36,8 @@ def _filtered(matrix: Array, subspace: _Subspace, count: int) -> Array:
     growth = position + jnp.sqrt(position**2 - 1)
     # Rounding leaves a trace of the top vector in the others. Stop before it swamps them.
     spread = jnp.log(growth[0] / growth[count - 1])
-    degree = jnp.clip(-0.7 * jnp.log(rounding) / (spread + rounding), 1, _MOST_DEGREE)
-    damping = 1 / growth[:, None]
+    degree = jnp.clip(-0.7 * math.log(rounding) / (spread + rounding), 1, _MOST_DEGREE)
+    damping = 1 / growth[0]
 
     def raise_degree(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         reached, previous, current = state
@@ -52,7 +53,8 @@ def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
 
     def unfinished(subspace: _Subspace) -> Array:
         values, vectors, images = (part[:count] for part in subspace[:3])
-        return falls_short(values, images - values[:, None] * vectors, tolerance)
+        residuals = images - values[:, None] * vectors
+        return (subspace.rounds == 0) | falls_short(values, residuals, tolerance)
 
     def refine(subspace: _Subspace) -> _Subspace:
         basis = lapack.orthonormal(_filtered(matrix, subspace, count))

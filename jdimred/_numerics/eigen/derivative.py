@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.sparse.linalg import cg
 from jax.tree_util import Partial
 
+from jdimred._numerics.conjugate_gradients import conjugate_gradients
 from jdimred._numerics.eigen.pairs import Eigenpairs
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal
@@ -34,17 +34,14 @@ def _implicit_derivative(
     gaps = jnp.where(jnp.abs(gaps) > rounding * jnp.abs(values[0]), gaps, 0)
     turn = matmul(coupling * reciprocal(gaps), vectors)
 
-    def outside(row: Array) -> Array:
-        return row - matmul(matmul(vectors, row), vectors)
-
-    def leave_subspace(inverse_value: Array, push: Array) -> Array:
-        def shifted(row: Array) -> Array:
-            image = outside(operator(outside(row)[None])[0])
-            return (1 + rounding) * row - inverse_value * image
-
-        return outside(cg(shifted, outside(push) * inverse_value, tol=rounding)[0])
+    def outside(block: Array) -> Array:
+        return block - matmul(inner(block, vectors), vectors)
 
     if vectors.shape[0] < vectors.shape[1]:
-        inverse_values = reciprocal(jnp.where(values > rounding * values[0], values, 0))
-        turn = turn + jax.vmap(leave_subspace)(inverse_values, pushed)
+        inverse = reciprocal(jnp.where(values > rounding * values[0], values, 0))[:, None]
+
+        def shifted(block: Array) -> Array:
+            return (1 + rounding) * block - inverse * outside(operator(outside(block)))
+
+        turn = turn + outside(conjugate_gradients(shifted, outside(pushed) * inverse))
     return pairs, Eigenpairs(jnp.diagonal(coupling), turn)

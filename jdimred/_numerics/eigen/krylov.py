@@ -20,7 +20,7 @@ from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.sampling import noise
 from jdimred._numerics.scales import eps, reciprocal, resolution, root
 
-_MOST_ROUNDS = 300
+_MOST_ROUNDS = 150
 _KEPT_BLOCKS = 3
 _GUESS_ROUNDS = 4
 
@@ -85,7 +85,10 @@ def _advance(search: _Search, new_images: Array, tolerance: ArrayLike, count: in
     values, rotation = all_eigenpairs(projected - jnp.diag(unused * penalty)).first(kept)
     vectors, images = matmul(rotation, basis), matmul(rotation, images)
     residuals = images[:block] - values[:block, None] * vectors[:block]
-    unfinished = falls_short(values[:count], residuals[:count], tolerance)
+    # The error is the residual over the gap to the rest, so a flat spectrum needs a smaller one.
+    gaps = 1 - values[block - 1] * reciprocal(values[:count])
+    tolerances = tolerance * jnp.clip(3 * gaps, 0.02, 1)
+    unfinished = falls_short(values[:count], residuals[:count], tolerances)
     directions = _new_directions(residuals, vectors)
     rounds_left = jnp.where(unfinished, search.rounds_left - 1, 0)
     return _Search(values, vectors, images, directions, unfinished, rounds_left)

@@ -38,7 +38,7 @@ def falls_short(values: Array, residuals: Array, tolerance: ArrayLike) -> Array:
 def signs(axes: Array, data_eps: float) -> Array:
     """The sign that makes each row's largest entry positive. Near-ties go to the lowest index."""
     size = jnp.abs(axes)
-    tied = size >= (1 - data_eps**0.4) * jnp.max(size, axis=1, keepdims=True)
+    tied = size >= (1 - data_eps**0.45) * jnp.max(size, axis=1, keepdims=True)
     position = jnp.arange(axes.shape[1], dtype=jnp.int32)
     # The sign rides in the lowest bit, so one reduction finds the entry and reads it.
     first = jnp.min(jnp.where(tied, 2 * position + (axes < 0), 2 * axes.shape[1]), axis=1)

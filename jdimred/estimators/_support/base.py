@@ -77,11 +77,18 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _job(self, n_rows: int, n_features: int, n_classes: int, steps: int | None = 1) -> Job:
         """The core call for a table. With ``steps=None`` it is not padded."""
         self._check_size(n_rows, n_features)
+        pairwise = self._is_pairwise(n_rows)
         if steps is not None:
-            n_rows = buckets.for_fit(n_rows, n_features, self._is_pairwise(n_rows), steps)
+            n_rows = buckets.for_fit(n_rows, n_features, pairwise, steps)
         shape = (n_rows, n_features)
         settings = self._settings(shape, n_classes)
-        return Job(self._core.fit, settings, shape, largest_factorisation=self._factored(shape))
+        return Job(
+            self._core.fit,
+            settings,
+            shape,
+            largest_factorisation=self._factored(shape),
+            width=n_rows * pairwise,
+        )
 
     def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
         """A costlier job that may clear this status, if there is one."""

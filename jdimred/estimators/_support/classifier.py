@@ -73,7 +73,10 @@ class Discriminant(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Estimator):
 
     def predict_log_proba(self, X: Any) -> AnyArray:
         """The logarithm of `predict_proba`, accurate where that underflows."""
-        return self._apply(self._core.predict_log_proba, X)
+        logs = self._apply(self._core.predict_log_proba, X)
+        # A float64 model can tell from 0 the logarithm of what float32 rounds to 1.
+        with precision(logs.dtype):
+            return logs * (logs < -np.finfo(logs.dtype).eps / 2)
 
     def decision_function(self, X: Any) -> AnyArray:
         """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
