@@ -34,7 +34,7 @@ def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
         f"{ours.warm:.3g} / {peer.warm:.3g}",
         f"{ratio:.1f}x",
         "" if target is None else f"{target}x" + ("" if ratio >= target else ", missed"),
-        "" if ours.cold is None else f"{ours.cold:.1f} / {peer.cold:.1f}",
+        "" if None in (ours.cold, peer.cold) else f"{ours.cold:.1f} / {peer.cold:.1f}",
         f"{case.measure} {ours.quality:{digits}} / {peer.quality:{digits}}",
         f"{ours.megabytes:.0f} / {peer.megabytes:.0f}",
     ]

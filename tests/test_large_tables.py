@@ -69,6 +69,17 @@ def test_any_layout_in_memory(layout, keep, rng, monkeypatch):
     close(StandardScaler().fit_transform(layout(x)), (x - x.mean(0)) / x.std(0), 1e-5)
 
 
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize("rare", [1e-25, 1.0, 1e30])
+@pytest.mark.parametrize("row", [0, 1, 777])
+def test_what_a_sample_of_the_rows_does_not_show(rare, row):
+    x = np.zeros((5000, 2), np.float32)
+    x[row, 0], x[:, 1] = rare, 0.1
+    model = StandardScaler().fit(x)
+    np.testing.assert_allclose(model.scale_, [x[:, 0].std(dtype=float), 1], rtol=1e-5)
+    np.testing.assert_allclose(model.mean_, x.mean(0, dtype=float), rtol=1e-3)
+
+
 def test_a_memory_map_is_not_copied(rng, tmp_path):
     np.save(tmp_path / "x.npy", rng.standard_normal((400_000, 100), np.float32))
     x = np.load(tmp_path / "x.npy", mmap_mode="r")

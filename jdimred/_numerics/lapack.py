@@ -48,7 +48,8 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 @_in_turn
 def right_singular(matrix: Array) -> tuple[Array, Array]:
     """Descending singular values, and right singular vectors as rows."""
-    return jnp.linalg.svd(_finite(matrix), full_matrices=False)[1:]
+    _, values, vectors = jnp.linalg.svd(_finite(matrix), full_matrices=False)
+    return values, vectors
 
 
 @_in_turn

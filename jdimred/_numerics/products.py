@@ -35,7 +35,7 @@ def spans(size: int, count: int) -> list[slice]:
 
 
 def _strips(size: int) -> list[slice]:
-    narrowest, most = (192, 8) if hardware.on_cpu() else (480, 4)
+    narrowest, most = (192, 8) if hardware.on_cpu() else (960, 2)
     return spans(size, min(max(size // narrowest, 1), most))
 
 

@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import hardware, scales
+from jdimred._numerics.sampling import spread_rows
 
 Carry = TypeVar("Carry")
 
@@ -70,9 +71,18 @@ class Rows(abc.ABC):
     def sum(self, term: Partial, width: int = 0) -> Any:
         """Add up ``term(tile)`` over the tiles."""
 
+    def sample(self, count: int, key: Array | None = None) -> tuple[Array, Array]:
+        """Rows drawn evenly by weight, and their labels."""
+        indices = spread_rows(self.weights, count, key)
+        return self.take(indices), self.labels[indices]
+
     @property
     def n_rows(self) -> int:
         return self.weights.shape[0]
+
+    @property
+    def n_present(self) -> ArrayLike:
+        return jnp.sum(self.weights > 0)
 
     @property
     def dtype(self) -> np.dtype:

@@ -32,7 +32,7 @@ def _invoke(
 
 def _compiler_options(platform: str, effort: int | None) -> dict[str, Any]:
     if platform == "gpu":
-        # Trying out generated kernels takes seconds for each product, and cuBLAS is as fast.
+        # Trying out kernels takes seconds for each product, and makes rounding vary by process.
         return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
     if platform != "cpu" or effort is None:
         return {}

@@ -14,12 +14,11 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import hardware
 from jdimred._numerics.rows import Carry, Rows, Tile, adding
+from jdimred._numerics.sampling import spread_rows
 from jdimred._runtime import buckets, calls, threads
 from jdimred._runtime.placement import ALIGNMENT, AnyArray, aligned_empty, storage_dtype
 
-_WINDOW_BYTES = 16 << 20
-# One lane's products fill the cores while the other centres its window.
-_LANES = 2
+_WINDOW_BYTES = 32 << 20
 
 
 @jax.tree_util.register_dataclass
@@ -119,9 +118,17 @@ class HostRows(Rows):
     def source_dtype(self) -> np.dtype:
         return storage_dtype(self._x)
 
-    def take(self, indices: Array) -> Array:
+    @property
+    def n_present(self) -> ArrayLike:
+        return np.int32(np.count_nonzero(self._host_weights))
+
+    def take(self, indices: ArrayLike) -> Array:
         chosen = self._x[np.minimum(np.asarray(indices), len(self._x) - 1)]
         return jax.device_put(chosen.astype(self.dtype, copy=False))
+
+    def sample(self, count: int, key: Array | None = None) -> tuple[Array, Array]:
+        indices = np.asarray(spread_rows(self.weights, count, key))
+        return self.take(indices), jax.device_put(self._host_labels[indices])
 
     def whole(self) -> Array:
         return jax.device_put(buckets.padded(self._x, (self.n_rows, self.n_features), self.dtype))
@@ -157,7 +164,12 @@ class HostRows(Rows):
 
     def sum(self, term: Partial, width: int = 0) -> Any:
         size = window_rows(self._x, width)
-        count, lanes = -(-len(self._x) // size), _LANES if hardware.on_cpu() else 1
+        # One lane's products keep the device busy while another prepares its window.
+        count, lanes = -(-len(self._x) // size), 2 if hardware.on_cpu() else 4
+        if self._keeps and not hardware.on_cpu():
+            # Transfers overlap only if all are under way before anything waits for one.
+            for index in range(count):
+                self._part(index, size)
         sums = threads.in_lanes(partial(self._fold, term, None, size), count, lanes)
         return reduce(calls.jit(_add, donate_argnums=0), sums)
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import cholesky, sampling
 from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
+from jdimred._numerics.rows import Rows, Tile, blank
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag
 from jdimred.core import _discriminant, _kernels, moments
@@ -133,11 +133,9 @@ def _survey(
     """
     basis = kernel.prepare(landmarks, origin)
     own = kernel(basis, basis)
-    weights = jnp.ones_like(own[0])
-    counts = moments.census(weights, labels, pivots.shape[0])[0]
-    pivots = _kernels.features(kernel, origin, basis, pivots, jnp.zeros_like(pivots[:, 0]))
-    centres, unit = moments.locate(ArrayRows(own, weights, labels), counts, pivots)
-    return basis, own, jnp.where(counts[:, None] > 0, centres, pivots), unit
+    pivots = kernel(kernel.prepare(pivots, origin), basis)
+    centres, unit = moments.locate_by_sample(own, labels, pivots)
+    return basis, own, centres, unit
 
 
 def _feature_term(features: Partial, centres: Array, unit: Array, tile: Tile) -> object:
@@ -174,14 +172,12 @@ def nystroem(
     kernel: Kernel,
     origin: Array,
     rows: Rows,
-    picked: Array,
+    landmarks: tuple[Array, Array],
     first: Array,
     classes: Classes,
     ridge: ArrayLike,
 ) -> Solution:
-    basis, own, centres, unit = _survey(
-        kernel, origin, rows.take(picked), rows.labels[picked], rows.take(first)
-    )
+    basis, own, centres, unit = _survey(kernel, origin, *landmarks, rows.take(first))
     features = Partial(_kernels.features, kernel, origin, basis)
     sums = rows.sum(Partial(_feature_term, features, centres, unit), width=basis.shape[0])
     summary = moments.from_sums(classes.counts, centres, unit, sums, classes.status, rows.data_eps)

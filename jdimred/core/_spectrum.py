@@ -14,7 +14,6 @@ from jdimred._numerics.control import host_loop
 from jdimred._numerics.eigen import Eigenpairs
 from jdimred._numerics.products import gram, laid_out, matmul
 from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
-from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred.core.moments import Moments, deviations
 
@@ -110,7 +109,7 @@ def _guess(rows: Rows, frame: Frame, block: int) -> Array:
     """Axes of a sample of the rows, which save a pass or two over all of them."""
     if rows.n_rows < 8 * _SAMPLE_ROWS or block > min(_SAMPLE_ROWS // 4, rows.n_features):
         return jnp.zeros((block, rows.n_features), rows.dtype)
-    return _guess_from(frame, rows.take(spread_rows(rows.weights, _SAMPLE_ROWS)), block)
+    return _guess_from(frame, rows.sample(_SAMPLE_ROWS)[0], block)
 
 
 def from_rows(

@@ -16,7 +16,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import eigen
 from jdimred._numerics.products import inner
 from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, as_table, map_rows
-from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred.core import _discriminant, _kernel_solvers, _kernels, moments
@@ -209,8 +208,10 @@ def fit(
         tile = Tile(rows.whole(), rows.weights, rows.labels)
         solution = _kernel_solvers.exact(configured, origin, tile, classes, ridge)
     else:
-        picked = spread_rows(rows.weights, n_landmarks, key)
-        solution = _kernel_solvers.nystroem(configured, origin, rows, picked, first, classes, ridge)
+        landmarks = rows.sample(n_landmarks, key)
+        solution = _kernel_solvers.nystroem(
+            configured, origin, rows, landmarks, first, classes, ridge
+        )
     return _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
 
 

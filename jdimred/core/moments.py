@@ -12,11 +12,15 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
+from jdimred._numerics import hardware
 from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks
-from jdimred._numerics.rows import Rows, Tile, as_rows, blank
+from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, blank
 from jdimred._numerics.scales import eps, power_of_two, reciprocal, root, two_sum
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred.core._model import model, static
+
+_SAMPLE_ROWS = 256
+_UNSEEN_UNIT = 2.0**-30
 
 
 @model
@@ -80,6 +84,10 @@ def _of_class(table: Array, labels: Array) -> Array:
 
 
 def _class_sums(values: Array, tile: Tile, n_classes: int) -> Array:
+    if not hardware.on_cpu() and n_classes <= 8:
+        # These fuse into one pass, where a thin product is several times slower.
+        shares = [tile.weights * ((tile.labels == k) | (n_classes == 1)) for k in range(n_classes)]
+        return jnp.stack([jnp.sum(values * share[:, None], axis=0) for share in shares])
     if n_classes == 1:
         return matmul(tile.weights, values)[None]
     # A product rather than a scatter-add, which on CUDA does not repeat exactly.
@@ -126,6 +134,19 @@ def locate(rows: Rows, counts: Array, pivots: Array) -> tuple[Array, Array]:
     return _centres_and_unit(pivots, counts, *rows.sum(Partial(_first_order, pivots)))
 
 
+@jax.jit
+def locate_by_sample(sample: Array, labels: Array, pivots: Array) -> tuple[Array, Array]:
+    """`locate`, roughly, from a sample of the present rows."""
+    weights = jnp.ones_like(sample[:, 0])
+    counts = census(weights, labels, pivots.shape[0])[0]
+    pivots = jnp.where(jnp.isfinite(pivots), pivots, 0)
+    sums, size = _first_order(pivots, Tile(sample, weights, labels))
+    # A column that is constant here may vary elsewhere. Squares that are too large for a small
+    # unit show as infinity, whereas those too small for a large one would vanish unseen.
+    unit = power_of_two(jnp.where(size > 0, size, _UNSEEN_UNIT))
+    return lax.stop_gradient((pivots + sums * reciprocal(counts)[:, None], unit))
+
+
 def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list[Array]]]:
     """One tile's share of the second pass."""
     z = deviations(centres, unit, tile)
@@ -134,9 +155,8 @@ def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list
 
 def _diagonal_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, Array]:
     z = deviations(centres, unit, tile)
-    return _class_sums(z, tile, centres.shape[0]), matmul(
-        tile.weights, laid_out(blank(z * z, tile.weights))
-    )
+    squares = _class_sums(laid_out(blank(z * z, tile.weights)), tile, 1)[0]
+    return _class_sums(z, tile, centres.shape[0]), squares
 
 
 @partial(jax.jit, static_argnames="data_eps")
@@ -155,17 +175,40 @@ def from_sums(
         scatter = assemble(squares) - matmul(totals.T, drift)
     else:
         scatter = squares - jnp.sum(totals * drift, axis=0)
-    means, residuals = two_sum(centres, drift * unit)
+    means, residuals = two_sum(jnp.where(counts[:, None] > 0, centres, 0), drift * unit)
     status = unless_fatal(status, flag(~jnp.isfinite(means), Status.NON_FINITE))
     return Moments(counts, means, residuals, unit, scatter, status, data_eps)
 
 
+@jax.jit
+def _was_located_well(moments: Moments, centres: Array) -> Array:
+    """Whether no square left the dtype's range, and the correction cancelled at most a bit."""
+    drift = ((moments.means - centres) + moments.mean_residuals) / moments.unit
+    drift = jnp.where(moments.counts[:, None] > 0, drift, 0)
+    squares = moments.scaled_squares
+    in_range = (squares < jnp.inf) & (squares > jnp.finfo(squares.dtype).tiny ** 0.5)
+    constant = (squares == 0) & jnp.all(drift == 0, axis=0)
+    return jnp.all(constant | (in_range & (matmul(moments.counts, drift**2) <= squares)))
+
+
 def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moments:
-    """The moments of `Rows`, in two passes. With one class, labels are ignored."""
+    """The moments of `Rows`, in two passes. With one class, labels are ignored.
+
+    Outside ``jit`` the first pass reads only a sample, unless that proves too rough.
+    """
+
+    def about(centres: Array, unit: Array) -> Moments:
+        sums = rows.sum(Partial(_diagonal_term if diagonal else full_term, centres, unit))
+        return from_sums(counts, centres, unit, sums, status, rows.data_eps)
+
     counts, first, status = census(rows.weights, rows.labels, n_classes)
-    centres, unit = locate(rows, counts, rows.take(first))
-    sums = rows.sum(Partial(_diagonal_term if diagonal else full_term, centres, unit))
-    return from_sums(counts, centres, unit, sums, status, rows.data_eps)
+    pivots = rows.take(first)
+    if not isinstance(rows, ArrayRows):
+        centres, unit = locate_by_sample(*rows.sample(_SAMPLE_ROWS), pivots)
+        moments = about(centres, unit)
+        if _was_located_well(moments, centres):
+            return moments
+    return about(*locate(rows, counts, pivots))
 
 
 @partial(jax.jit, static_argnames=("n_classes", "diagonal", "dtype"))

@@ -82,7 +82,7 @@ def _frame(moments: Moments, standardize: bool) -> _spectrum.Frame:
 def _finish(
     moments: Moments,
     pairs: eigen.Eigenpairs,
-    weights: Array | None,
+    n_present: ArrayLike,
     variance_fraction: ArrayLike | None,
     unfinished: ArrayLike,
     standardize: bool,
@@ -99,7 +99,6 @@ def _finish(
     total = jnp.sum(squares)
 
     # Centring costs a dimension, and so does each constant column.
-    n_present = n_features + 1 if weights is None else jnp.sum(weights > 0)
     wanted = jnp.arange(values.shape[0]) < jnp.minimum(n_present - 1, jnp.sum(spread > 0))
     if variance_fraction is not None:
         fraction = jnp.asarray(variance_fraction, dtype)
@@ -161,7 +160,8 @@ def fit_moments(
     moments = pool(moments)
     count = _count(n_components, moments.unit.shape[0])
     pairs = _spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
-    return _finish(moments, pairs, None, variance_fraction, False, standardize, whiten, True)
+    enough = moments.unit.shape[0] + 1
+    return _finish(moments, pairs, enough, variance_fraction, False, standardize, whiten, True)
 
 
 @partial(jax.jit, static_argnames=("n_components", "standardize", "whiten", "solver", "dtype"))
@@ -211,7 +211,7 @@ def fit(
         pairs, unfinished = _spectrum.from_rows(rows, frame, count, solver, tol)
     squared = solver != "svd"
     return _finish(
-        moments, pairs, rows.weights, variance_fraction, unfinished, standardize, whiten, squared
+        moments, pairs, rows.n_present, variance_fraction, unfinished, standardize, whiten, squared
     )
 
 

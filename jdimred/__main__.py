@@ -1,0 +1,3 @@
+from jdimred.cli import main
+
+main()
