@@ -257,6 +257,31 @@ def gda_landmarks(gpu, n_classes=5, n_landmarks=1000):
     ]
 
 
+def _likelihood_of(model, x, x_test):
+    """The mean log likelihood of a row, by one float64 formula for all contenders."""
+
+    def one(fitted, rows):
+        loadings = np.asarray(fitted.components_, float)
+        covariance = loadings.T @ loadings + np.diag(np.asarray(fitted.noise_variance_))
+        misfit = np.trace(np.linalg.solve(covariance, np.cov(rows.T, bias=True)))
+        return -(np.linalg.slogdet(2 * np.pi * covariance)[1] + misfit) / 2
+
+    return one(model, x) if x.ndim == 2 else np.mean([*map(one, model, x)])
+
+
+def factors(gpu, count, batch=False):
+    ours = (_fit_batch if batch else _fit)("jdimred.FactorAnalysis", n_components=count)
+    found = [Contender(OURS, OURS, ours, _likelihood_of)]
+    peer = partial(_fit_each if batch else _fit, "sklearn.decomposition.FactorAnalysis")
+    # The exact SVD of the large table takes over a minute.
+    for solver in ("lapack", "randomized") if batch else ("randomized",):
+        name = f"scikit-learn{' loop' * batch}, {solver}"
+        run = peer(n_components=count, svd_method=solver)
+        found.append(Contender(name, "peers", run, _likelihood_of))
+    return found
+
+
+_LIKELIHOOD = ("log likelihood", lambda *tables: float, 0.01)
 _VARIANCES = ("variance error", variance_error, 1e-4)
 _ACCURACY = ("test accuracy", accuracy, 0.005)
 _TALL = partial(held_out, 5000, data.classes, 20_000, 1934, 2)
@@ -296,6 +321,22 @@ CASES = [
         gda_landmarks,
         *_ACCURACY,
         {"peers": 4},
+    ),
+    Case(
+        "factors",
+        "Factors 20,000 x 1934, k=10",
+        _TALL,
+        partial(factors, count=10),
+        *_LIKELIHOOD,
+        {"peers": 8},
+    ),
+    Case(
+        "factors_batch",
+        "Factors 200 x (500 x 25), k=5",
+        partial(data.questionnaires, 200, 500, 25, 5),
+        partial(factors, count=5, batch=True),
+        *_LIKELIHOOD,
+        {"peers": 30},
     ),
     Case(
         "springleaf_pca",

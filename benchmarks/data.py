@@ -42,6 +42,19 @@ def curved_classes(n_rows, n_features, n_classes, seed=0):
     return (centres[cluster] + noise) @ mixing(rng, n_features), cluster % n_classes
 
 
+def questionnaires(n_datasets, n_rows, n_features, n_factors):
+    """Tables whose columns each load on one factor, with minor factors that no model captures."""
+    rng = np.random.default_rng(0)
+    count = 3 * n_factors
+    loadings = 0.12 * rng.standard_normal((n_datasets, count, n_features))
+    columns = np.arange(n_features)
+    loadings[:, columns % n_factors, columns] = rng.uniform(0.5, 1.2, (n_datasets, n_features))
+    factors = rng.standard_normal((n_datasets, n_rows, count))
+    noise = rng.standard_normal((n_datasets, n_rows, n_features))
+    xs = (factors @ loadings + noise + 3).astype(np.float32)
+    return xs, np.zeros(xs.shape[:2], int), xs[:, :0], None
+
+
 def springleaf(n_rows=145_231, n_features=1934, seed=0):
     """A synthetic stand-in for Kaggle's Springleaf Marketing Response, as a numeric table.
 

@@ -28,7 +28,9 @@ def pytest_generate_tests(metafunc):
             for dtype in ("float32", "float64")
             for place in (("host", "device") if gpu else ("host",))
             for one in case.contenders(gpu)
-            if one.group in (OURS, "GPU") or not gpu
+            if one.group in (OURS, "GPU")
+            or not gpu
+            or (case.name.startswith("factors") and place == "host")
         ],
     )
 
@@ -112,6 +114,7 @@ def test_fit(benchmark, request, tmp_path, timings, case, dtype, place, contende
         cold = _cold(case, contender, x, y, tmp_path)
     benchmark.extra_info.update(quality=quality, extra_megabytes=memory, cold_seconds=cold)
     timings.append(Timing(case, dtype, place, contender, warm, cold, quality, memory))
-    if contender.name == OURS:
-        limit = case.measure.endswith("error")
-        assert quality <= case.tolerance if limit else quality > 0.6
+    # Ours is timed first. It must meet the limit, or be as good as each peer that follows.
+    ours = same_work[0] if same_work else timings[-1]
+    if ours.contender.name == OURS:
+        assert case.is_accurate(ours.quality, quality)

@@ -13,9 +13,14 @@ if TYPE_CHECKING:
         LDA,
         PCA,
         Batched,
+        FactorAnalysis,
         GeneralizedDiscriminantAnalysis,
         LinearDiscriminantAnalysis,
         StandardScaler,
+        bartlett_sphericity,
+        kmo,
+        parallel_analysis,
+        vif,
     )
 
 __version__ = "0.1.0"
@@ -24,9 +29,14 @@ __all__ = [
     "LDA",
     "PCA",
     "Batched",
+    "FactorAnalysis",
     "GeneralizedDiscriminantAnalysis",
     "LinearDiscriminantAnalysis",
     "StandardScaler",
+    "bartlett_sphericity",
+    "kmo",
+    "parallel_analysis",
+    "vif",
 ]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from types import ModuleType
 
-from jdimred.core import gda, lda, pca, scaler
+from jdimred.core import factor, gda, lda, pca, scaler
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Method:
     static: dict = field(default_factory=dict)
     real: dict = field(default_factory=dict)
     shape: tuple = (40, 5)
+    differentiable: bool = True
 
     def fit(self, x, y, weights=None, **real):
         data = (x, y) if "n_classes" in self.static else (x,)
@@ -19,11 +20,12 @@ class Method:
 
     def answers(self, model, x):
         """What a user sees of a model, which unlike its fields cannot depend on padding."""
-        verbs = ("transform", "predict_proba")
+        verbs = ("transform", "predict_proba", "score_samples")
         return [getattr(self.module, v)(model, x) for v in verbs if hasattr(self.module, v)]
 
 
 _CLASSES = {"n_classes": 3}
+_FACTORS = {"n_components": 2}
 _WIDE = (12, 70)
 
 METHODS = {
@@ -39,4 +41,7 @@ METHODS = {
     "gda": Method(gda, _CLASSES, {"ridge": 0.2}),
     "gda-poly": Method(gda, _CLASSES | {"kernel": "poly"}, {"gamma": 0.02}),
     "gda-landmarks": Method(gda, _CLASSES | {"n_landmarks": 10}, {"gamma": 0.05}),
+    "factor": Method(factor, _FACTORS | {"rotation": "oblimin"}, {"tol": 1e-10}, (60, 12), False),
+    "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {}, (20, 130), False),
+    "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {}, (60, 12), False),
 }

@@ -8,7 +8,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
-from jdimred import GDA, LDA, PCA, Batched, StandardScaler
+from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
 from jdimred._runtime import host_rows
 from tests.helpers import close, labelled
 
@@ -17,6 +17,7 @@ ESTIMATORS = {
     "pca": (PCA(2, whiten=True), "loadings_"),
     "lda": (LDA(), "coef_"),
     "gda": (GDA(), "centroids_"),
+    "factor": (FactorAnalysis(), "components_"),
 }
 
 
@@ -24,6 +25,7 @@ def datasets(rng, sizes, n_features=5):
     return map(list, zip(*(labelled(rng, size, n_features) for size in sizes), strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:.*Heywood")
 @pytest.mark.parametrize("name", ESTIMATORS)
 @pytest.mark.parametrize("form", ["stacked", "ragged", "device"])
 def test_equals_a_loop(name, form, rng):
@@ -39,7 +41,7 @@ def test_equals_a_loop(name, form, rng):
     singles = [clone(estimator).fit(*member) for member in zip(xs, ys, weights, strict=True)]
     close(getattr(batch, attribute), [getattr(single, attribute) for single in singles])
     assert isinstance(getattr(batch, attribute), jax.Array) == (form == "device")
-    for method in ("transform", "predict_proba", "decision_function", "predict"):
+    for method in ("transform", "predict_proba", "decision_function", "predict", "score_samples"):
         assert hasattr(batch, method) == hasattr(estimator, method)
         if hasattr(estimator, method):
             results = getattr(batch, method)(given)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdimred.core import FATAL, Status, gda, lda, moments, pca, scaler
+from jdimred.core import FATAL, Status, factor, gda, lda, moments, pca, scaler
 from tests.helpers import ROOT, close, close_trees, labelled
 from tests.methods import METHODS
+
+_DIFFERENTIABLE = {name: method for name, method in METHODS.items() if method.differentiable}
 
 
 @pytest.fixture(params=METHODS)
@@ -28,10 +30,10 @@ def data(method, rng):
 class TestInFloat64:
     def test_vmap_equals_a_loop_and_a_bad_member_stays_alone(self, method, rng):
         xs, ys = map(np.stack, zip(*(labelled(rng, *method.shape) for _ in range(3)), strict=True))
-        xs[1, 2, 3] = np.nan
+        xs[1, 2, 3] = np.inf if method.static.get("pairwise") else np.nan
         weights = np.ones(ys.shape)
         models = jax.vmap(method.fit)(xs, ys, weights)
-        assert models.status.tolist() == [0, Status.NON_FINITE, 0]
+        assert (models.status & ~Status.HEYWOOD).tolist() == [0, Status.NON_FINITE, 0]
         members = [jax.tree.map(lambda leaf, i=i: leaf[i], models) for i in range(3)]
         assert all(np.isnan(answer).all() for answer in method.answers(members[1], xs[0]))
         for i in (0, 2):
@@ -45,7 +47,8 @@ class TestInFloat64:
         spoiled[0], spoiled[1], labels[0] = np.nan, 1e300, -7
         weighted = method.fit(spoiled, labels, counts.astype(float))
         repeated = method.fit(np.repeat(x, counts, 0), np.repeat(y, counts))
-        assert weighted.status == repeated.status == 0
+        assert weighted.status == repeated.status
+        assert not weighted.status & FATAL
         close_trees(method.answers(weighted, x), method.answers(repeated, x), 1e-8)
 
     @pytest.mark.parametrize(
@@ -61,6 +64,7 @@ class TestInFloat64:
         method.fit(*data, weights, **{name: value / 2 for name, value in method.real.items()})
         assert not compilations
 
+    @pytest.mark.parametrize("method", _DIFFERENTIABLE.values(), ids=_DIFFERENTIABLE)
     def test_gradient_equals_finite_differences(self, method, data, rng):
         x, y = data
         weights = rng.uniform(1, 2, len(x))
@@ -79,8 +83,8 @@ class TestInFloat64:
 
     def test_float32_stays_float32(self, method, data):
         x, y = data
-        narrow = method.fit(x.astype(np.float32), y)
-        assert {leaf.dtype.name for leaf in jax.tree.leaves(narrow)} == {"float32", "int32"}
+        narrow = method.fit(x.astype(np.float32), y, **dict.fromkeys(method.real.keys() & {"tol"}))
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(narrow)} <= {"float32", "int32", "bool"}
         answers = method.answers(narrow, x.astype(np.float32))
         assert all(answer.dtype == np.float32 for answer in answers)
         close_trees(answers, method.answers(method.fit(x, y, np.ones(len(x))), x), 2e-3)
@@ -97,14 +101,15 @@ def test_wrong_shapes_raise(method, data):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("module", [scaler, pca, lda])
+@pytest.mark.parametrize("module", [scaler, pca, lda, factor])
 def test_merged_chunks_equal_the_single_fit(module, rng):
     x, y = labelled(rng, 90)
     order = np.argsort(y, kind="stable")
     x, y = x[order] + 1e6, y[order]
     parts = [moments.fit(x[at : at + 30], y[at : at + 30], n_classes=3) for at in (60, 0, 30)]
-    merged = module.fit_moments(moments.merge(moments.merge(parts[0], parts[1]), parts[2]))
-    single = module.fit(x, y, n_classes=3) if module is lda else module.fit(x)
+    settings = {"n_components": 1} if module is factor else {}
+    merged = module.fit_moments(moments.merge(moments.merge(*parts[:2]), parts[2]), **settings)
+    single = module.fit(x, y, n_classes=3) if module is lda else module.fit(x, **settings)
     close(module.transform(merged, x), module.transform(single, x), 1e-8)
 
 

@@ -14,11 +14,18 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from jdimred import GDA, LDA, PCA, StandardScaler
+from jdimred import GDA, LDA, PCA, FactorAnalysis, StandardScaler
 from jdimred._numerics import hardware
 from tests.helpers import close, labelled
 
-ESTIMATORS = {"scaler": StandardScaler(), "pca": PCA(), "lda": LDA(), "gda": GDA()}
+ESTIMATORS = {
+    "scaler": StandardScaler(),
+    "pca": PCA(),
+    "lda": LDA(),
+    "gda": GDA(),
+    "factor": FactorAnalysis(),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Heywood")
 
 
 @pytest.fixture(params=ESTIMATORS)

@@ -53,11 +53,14 @@ def everything(method, x, y, weights):
     results = [model]
     for name, function in vars(method.module).items():
         own = getattr(function, "__module__", None) == method.module.__name__
-        if not own or inspect.isclass(function) or name.startswith("_") or name == "fit":
+        if not own or not hasattr(function, "lower") or name.startswith("_") or name == "fit":
             continue
+        settings = {"n_components": 2} if method.module is core.factor else {}
         if name == "fit_moments":
             summary = core.moments.fit(x, y, n_classes=3)
-            results.append(function(core.moments.merge(summary, summary)))
+            results.append(function(core.moments.merge(summary, summary), **settings))
+        elif name == "fit_correlation":
+            results.append(function(core.correlation.fit(x).matrix, 100, **settings))
         else:
             results.append(function(*(given[p] for p in inspect.signature(function).parameters)))
     return results
@@ -69,6 +72,18 @@ def test_full_precision_no_float64_and_no_callback(name, platform):
     x = jax.ShapeDtypeStruct(method.shape, np.float32)
     y, weights = (jax.ShapeDtypeStruct(method.shape[:1], kind) for kind in (np.int32, np.float32))
     assert not faults(lambda *data: everything(method, *data), platform, x, y, weights)
+
+
+def test_rotations_and_diagnostics(platform):
+    def functions(x):
+        found, checks = core.correlation.fit(x), core.diagnostics
+        return (
+            [core.rotation.rotate(x, method=method) for method in core.rotation.METHODS],
+            [check(found) for check in (checks.vif, checks.kmo, checks.bartlett_sphericity)],
+            checks.parallel_analysis(found, jax.random.key(0), n_samples=30, factors=True),
+        )
+
+    assert not faults(functions, platform, jax.ShapeDtypeStruct((30, 3), np.float32))
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,26 @@ class Status(enum.IntFlag):
     """A result overflows or underflows the dtype. Rescale the data or use float64."""
     NOT_POSITIVE_DEFINITE = 128
     """A matrix that has to be symmetric and positive semi-definite is not."""
+    CONSTANT_COLUMN = 256
+    """A column is constant, so it has no correlations."""
+    TOO_FEW_PAIRS = 512
+    """Two columns share too few rows to have a correlation."""
+    NOT_CORRELATIONS = 1024
+    """A given matrix is not symmetric, or has an impossible variance or correlation."""
     COARSE_COLUMN = 1 << 16
     """A column varies by only a few rounding steps at its offset. Centre it in float64."""
     UNRESOLVED = 1 << 17
     """Part of the result lies below what this solver resolves in this dtype."""
     NOT_CONVERGED = 1 << 18
     """An iterative solver stopped short of its tolerance."""
+    HEYWOOD = 1 << 19
+    """A uniqueness is held at its lower bound."""
+    NOT_IDENTIFIED = 1 << 20
+    """The factor model has more parameters than there are correlations."""
+    SINGULAR = 1 << 21
+    """The correlation matrix is not positive definite, so there are no test statistics."""
+    SMOOTHED = 1 << 22
+    """Pairwise correlations were changed to make their matrix positive definite."""
 
 
 FATAL = (1 << 16) - 1

@@ -1,5 +1,6 @@
 """Run a core function on one table, wherever it lies and however large it is."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -120,7 +121,7 @@ def fit(job: Job, data: Dataset) -> Any:
         if in_windows:
             # Outside jit a fit is a sequence of compiled stages, with Python loops between.
             rows = host_rows.HostRows(x, labels, weights)
-            model = job.fit.__wrapped__(*job.arguments(rows, labels), **job.settings)
+            model = inspect.unwrap(job.fit)(*job.arguments(rows, labels), **job.settings)
         else:
             arguments = job.arguments(buckets.padded(x, job.shape), labels)
             model = job.run(arguments, weights)
@@ -169,9 +170,14 @@ def _apply_narrowed(
     return jax.device_put(result, x.sharding) if isinstance(x, jax.Array) else result
 
 
-def derive(function: Callable[..., Any], model: Any, stacked: bool = False) -> AnyArray:
+def derive(
+    function: Callable[..., Any],
+    model: Any,
+    stacked: bool = False,
+    settings: calls.Settings | None = None,
+) -> Any:
     """``function(model)``, in the place of the model."""
     leaf = jax.tree.leaves(model)[0]
     with placement.precision(FLOAT32 if must_narrow(leaf.dtype) else leaf.dtype):
-        result = calls.call(function, model, stacked=stacked)
-    return result if isinstance(leaf, jax.Array) else np.array(result)
+        result = calls.call(function, model, stacked=stacked, settings=settings)
+    return result if isinstance(leaf, jax.Array) else placement.to_host(result)

@@ -6,6 +6,18 @@ if it holds NaN), and ``dtype``, the dtype to work in if not that of the data. B
 """
 
 from jdimred._numerics.status import FATAL, Status
-from jdimred.core import gda, lda, moments, pca, scaler
+from jdimred.core import correlation, diagnostics, factor, gda, lda, moments, pca, rotation, scaler
 
-__all__ = ["FATAL", "Status", "gda", "lda", "moments", "pca", "scaler"]
+__all__ = [
+    "FATAL",
+    "Status",
+    "correlation",
+    "diagnostics",
+    "factor",
+    "gda",
+    "lda",
+    "moments",
+    "pca",
+    "rotation",
+    "scaler",
+]

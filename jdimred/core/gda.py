@@ -18,10 +18,11 @@ from jdimred._numerics.products import inner
 from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred.core import _discriminant, _kernel_solvers, _kernels, moments
-from jdimred.core._discriminant import Classes
-from jdimred.core._kernels import Kernel, KernelFunction
+from jdimred.core import moments
 from jdimred.core._model import location, model, static
+from jdimred.core._solvers import discriminant, kernel_axes, kernels
+from jdimred.core._solvers.discriminant import Classes
+from jdimred.core._solvers.kernels import Kernel, KernelFunction
 
 MOST_EXACT_ROWS = 16384
 DEFAULT_LANDMARKS = 2048
@@ -77,7 +78,7 @@ class GDAModel:
 
 
 def _on_new_rows(
-    solution: _kernel_solvers.Solution, ratios: Array, total: Array
+    solution: kernel_axes.Solution, ratios: Array, total: Array
 ) -> tuple[Array, Array]:
     """The factor by which the class means draw together on new rows, and the spread there.
 
@@ -95,7 +96,7 @@ def _on_new_rows(
 def _finish(
     kernel: Kernel,
     origin: Array,
-    solution: _kernel_solvers.Solution,
+    solution: kernel_axes.Solution,
     classes: Classes,
     ridge: Array,
     n_components: int,
@@ -109,7 +110,7 @@ def _finish(
     status = classes.status | flag(~valid, Status.BAD_SETTING)
     status = unless_fatal(status, flag(~jnp.isfinite(kernel_means), Status.OUT_OF_RANGE))
     status = unless_fatal(status, axes.status)
-    fisher_ratios, explained = _discriminant.ratios(axes, classes)
+    fisher_ratios, explained = discriminant.ratios(axes, classes)
     contraction, spread = _on_new_rows(solution, fisher_ratios, jnp.sum(classes.counts))
     fitted = GDAModel(
         counts=classes.counts,
@@ -136,7 +137,7 @@ def _weigh(
     weights: Array, labels: Array, priors: ArrayLike | None, status: Array, n_classes: int
 ) -> tuple[Classes, Array]:
     counts, first, flags = moments.census(weights, labels, n_classes)
-    return _discriminant.weigh_classes(counts, priors, status | flags), first
+    return discriminant.weigh_classes(counts, priors, status | flags), first
 
 
 @partial(
@@ -185,7 +186,7 @@ def fit(
         Draws the landmarks. There is a fixed default.
     """
     rows = as_rows(x, y, weights, dtype)
-    _kernels.check_form(kernel, degree)
+    kernels.check_form(kernel, degree)
     if kernel == "precomputed":
         if rows.n_rows != rows.n_features:
             shape = (rows.n_rows, rows.n_features)
@@ -198,20 +199,18 @@ def fit(
         n_landmarks = DEFAULT_LANDMARKS
     if n_landmarks is not None and n_landmarks < 1:
         raise ValueError(f"n_landmarks must be positive, got {n_landmarks}.")
-    n_components = _discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
+    n_components = discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
     ridge = jnp.asarray(ridge, rows.dtype)
     columns = moments.accumulate(rows, diagonal=True)
-    configured, origin, status = _kernels.configure(columns, kernel, gamma, degree, coef0)
+    configured, origin, status = kernels.configure(columns, kernel, gamma, degree, coef0)
     classes, first = _weigh(rows.weights, rows.labels, priors, status, n_classes)
     if n_landmarks is None:
         tile = Tile(rows.whole(), rows.weights, rows.labels)
-        solution = _kernel_solvers.exact(configured, origin, tile, classes, ridge)
+        solution = kernel_axes.exact(configured, origin, tile, classes, ridge)
     else:
         landmarks = rows.sample(n_landmarks, key)
-        solution = _kernel_solvers.nystroem(
-            configured, origin, rows, landmarks, first, classes, ridge
-        )
+        solution = kernel_axes.nystroem(configured, origin, rows, landmarks, first, classes, ridge)
     return _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
 
 
@@ -246,13 +245,13 @@ def transform(model: GDAModel, x: ArrayLike) -> Array:
 @jax.jit
 def decision_function(model: GDAModel, x: ArrayLike) -> Array:
     """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
-    return _classify(model, x, _discriminant.decision)
+    return _classify(model, x, discriminant.decision)
 
 
 @jax.jit
 def predict_log_proba(model: GDAModel, x: ArrayLike) -> Array:
     """The log posterior probabilities (n, K)."""
-    return _classify(model, x, _discriminant.log_posterior)
+    return _classify(model, x, discriminant.log_posterior)
 
 
 @jax.jit
@@ -264,4 +263,4 @@ def predict_proba(model: GDAModel, x: ArrayLike) -> Array:
 @jax.jit
 def predict(model: GDAModel, x: ArrayLike) -> Array:
     """The most probable class codes (n,); -1 for a row that is not finite."""
-    return _classify(model, x, _discriminant.most_probable)
+    return _classify(model, x, discriminant.most_probable)

@@ -18,8 +18,8 @@ from jdimred._numerics.products import inner, matmul, with_diagonal
 from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred.core import _discriminant, _within
 from jdimred.core._model import location, model, static
+from jdimred.core._solvers import discriminant, within_class
 from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
 
 # A column whose spread within classes is below the first share of the gap between them has an
@@ -73,12 +73,12 @@ class LDAModel:
 
 
 def _structure(
-    within: Array, relative_std: Array, gaps: Array, classes: _discriminant.Classes, axes: Array
+    within: Array, relative_std: Array, gaps: Array, classes: discriminant.Classes, axes: Array
 ) -> Array:
     """Total correlations (d, a), from standardised gaps and axes."""
     shares = classes.counts / classes.divisor
     gaps = gaps - matmul(shares / jnp.sum(shares), gaps)
-    covariance = _within.times(within, axes * relative_std) * relative_std
+    covariance = within_class.times(within, axes * relative_std) * relative_std
     covariance += matmul(inner(axes, gaps) * shares, gaps)
     column_std = root(relative_std**2 + matmul(shares, gaps**2))
     axis_std = root(jnp.sum(covariance * axes, axis=1))
@@ -94,10 +94,10 @@ def _solve(
     n_components: int | None,
     always_shrink: bool,
 ) -> LDAModel:
-    count, n_components = _discriminant.count_axes(n_components, *moments.means.shape)
+    count, n_components = discriminant.count_axes(n_components, *moments.means.shape)
     if always_shrink and shrinkage is not None:
         raise ValueError("Give either a shrinkage or always_shrink=True, not both.")
-    classes = _discriminant.weigh_classes(moments.counts, priors, moments.status)
+    classes = discriminant.weigh_classes(moments.counts, priors, moments.status)
     xbar, xbar_residual, gaps = centred_means(moments, classes.priors)
 
     norm = reciprocal(root(moments.scaled_squares))
@@ -113,11 +113,11 @@ def _solve(
     active = within_std > _SEPARATING_SPREAD * reach
     scale = jnp.where(active, within_std, _STAND_IN_SPREAD * reach)
     standard_gaps = gaps * reciprocal(scale)
-    factor = _discriminant.between_factor(standard_gaps, classes)
-    solution = _within.solve(
+    factor = discriminant.between_factor(standard_gaps, classes)
+    solution = within_class.solve(
         within, active, factor, jnp.sum(classes.counts), classes.divisor, shrinkage, always_shrink
     )
-    axes = _discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
+    axes = discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
     scalings = axes.vectors * reciprocal(scale)
     sign = eigen.signs(scalings, moments.data_eps)[:, None]
     standard_axes, scalings = axes.vectors * sign, scalings * sign
@@ -126,7 +126,7 @@ def _solve(
     status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
     coarse = is_coarse(xbar, within_std + reach, moments.data_eps)
     status = unless_fatal(status, axes.status | flag(coarse, Status.COARSE_COLUMN))
-    fisher_ratios, explained = _discriminant.ratios(axes, classes)
+    fisher_ratios, explained = discriminant.ratios(axes, classes)
     relative_std = within_std * reciprocal(scale)
     fitted = LDAModel(
         counts=classes.counts,
@@ -220,13 +220,13 @@ def transform(model: LDAModel, x: ArrayLike) -> Array:
 @jax.jit
 def decision_function(model: LDAModel, x: ArrayLike) -> Array:
     """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
-    return _classify(model, x, _discriminant.decision)
+    return _classify(model, x, discriminant.decision)
 
 
 @jax.jit
 def predict_log_proba(model: LDAModel, x: ArrayLike) -> Array:
     """The log posterior probabilities (n, K)."""
-    return _classify(model, x, _discriminant.log_posterior)
+    return _classify(model, x, discriminant.log_posterior)
 
 
 @jax.jit
@@ -238,7 +238,7 @@ def predict_proba(model: LDAModel, x: ArrayLike) -> Array:
 @jax.jit
 def predict(model: LDAModel, x: ArrayLike) -> Array:
     """The most probable class codes (n,); -1 for a row that is not finite."""
-    return _classify(model, x, _discriminant.most_probable)
+    return _classify(model, x, discriminant.most_probable)
 
 
 @jax.jit
@@ -263,7 +263,7 @@ def _divisor(model: LDAModel) -> Array:
 def within_scatter(model: LDAModel) -> Array:
     """``S_w = sum_i w_i (x_i - mean_k)(x_i - mean_k)'``, (d, d), before shrinkage."""
     within = model.within
-    correlation = matmul(within.T, within) if _within.is_wide(within) else within
+    correlation = matmul(within.T, within) if within_class.is_wide(within) else within
     return correlation * model.within_std * model.within_std[:, None] * _divisor(model)
 
 

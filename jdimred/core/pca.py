@@ -16,8 +16,8 @@ from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.rows import Rows, as_rows, as_table, map_rows
 from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred.core import _spectrum
 from jdimred.core._model import location, model, static
+from jdimred.core._solvers import spectrum
 from jdimred.core.moments import Moments, accumulate, freedom, is_coarse, pool
 
 
@@ -74,8 +74,8 @@ def _scaling(moments: Moments, standardize: bool) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnames="standardize")
-def _frame(moments: Moments, standardize: bool) -> _spectrum.Frame:
-    return _spectrum.Frame.of(moments, _scaling(moments, standardize)[0])
+def _frame(moments: Moments, standardize: bool) -> spectrum.Frame:
+    return spectrum.Frame.of(moments, _scaling(moments, standardize)[0])
 
 
 @partial(jax.jit, static_argnames=("standardize", "whiten", "squared"))
@@ -159,7 +159,7 @@ def fit_moments(
         raise ValueError("PCA needs the full scatter; fit the moments with diagonal=False.")
     moments = pool(moments)
     count = _count(n_components, moments.unit.shape[0])
-    pairs = _spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
+    pairs = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
     enough = moments.unit.shape[0] + 1
     return _finish(moments, pairs, enough, variance_fraction, False, standardize, whiten, True)
 
@@ -199,16 +199,16 @@ def fit(
     rows = as_rows(x, None, weights, dtype)
     count = _count(n_components, min(rows.n_rows, rows.n_features))
     if solver == "auto":
-        solver = _spectrum.choose_solver(rows.n_rows, rows.n_features, count)
-    if solver not in _spectrum.SOLVERS:
-        raise ValueError(f"solver must be 'auto' or one of {_spectrum.SOLVERS}, got {solver!r}.")
+        solver = spectrum.choose_solver(rows.n_rows, rows.n_features, count)
+    if solver not in spectrum.SOLVERS:
+        raise ValueError(f"solver must be 'auto' or one of {spectrum.SOLVERS}, got {solver!r}.")
     moments = accumulate(rows, diagonal=solver != "covariance")
     frame = _frame(moments, standardize)
     unfinished: Array | bool = False
     if solver == "covariance":
-        pairs = _spectrum.by_covariance(moments, frame.factor, count)
+        pairs = spectrum.by_covariance(moments, frame.factor, count)
     else:
-        pairs, unfinished = _spectrum.from_rows(rows, frame, count, solver, tol)
+        pairs, unfinished = spectrum.from_rows(rows, frame, count, solver, tol)
     squared = solver != "svd"
     return _finish(
         moments, pairs, rows.n_present, variance_fraction, unfinished, standardize, whiten, squared

@@ -1,6 +1,8 @@
 """scikit-learn objects over the core. They check input and report; they do no mathematics."""
 
 from jdimred.estimators.batched import Batched
+from jdimred.estimators.diagnostics import bartlett_sphericity, kmo, parallel_analysis, vif
+from jdimred.estimators.factor import FactorAnalysis
 from jdimred.estimators.gda import GeneralizedDiscriminantAnalysis
 from jdimred.estimators.lda import LinearDiscriminantAnalysis
 from jdimred.estimators.pca import PCA
@@ -14,7 +16,12 @@ __all__ = [
     "LDA",
     "PCA",
     "Batched",
+    "FactorAnalysis",
     "GeneralizedDiscriminantAnalysis",
     "LinearDiscriminantAnalysis",
     "StandardScaler",
+    "bartlett_sphericity",
+    "kmo",
+    "parallel_analysis",
+    "vif",
 ]

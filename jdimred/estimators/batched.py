@@ -25,6 +25,7 @@ from jdimred.estimators._support.members import Members
 
 # A stack compiles for one shape only, so it can afford buckets that pad less.
 _STACKED_STEPS = 8
+_FILLERS = {"f": np.nan, "i": -1, "b": False}
 
 
 class _Group(NamedTuple):
@@ -44,7 +45,7 @@ def _report(problems: dict[int, str], total: int, what: str) -> None:
     if problems:
         first, indices = min(problems), messages.listed(sorted(problems))
         text = f"{len(problems)} of {total} datasets {what} ({indices}). Dataset {first}: "
-        warnings.warn(text + problems[first], UserWarning, stacklevel=3)
+        warnings.warn(text + problems[first], UserWarning, stacklevel=4)
 
 
 class Batched(BaseEstimator):
@@ -79,7 +80,19 @@ class Batched(BaseEstimator):
         """Fit every dataset. Only bad settings, or a batch with no good dataset, raise."""
         if not isinstance(self.estimator, Estimator):
             raise TypeError(f"Batched needs a jdimred estimator, got {self.estimator!r}.")
-        template, members = clone(self.estimator), reading.read_tables(xs)
+        return self._fit(clone(self.estimator), reading.read_tables(xs), ys, sample_weight)
+
+    @_has("fit_correlation")
+    def fit_correlation(self, matrices: Any, n_samples: Any) -> Self:
+        """Fit each correlation matrix. ``n_samples`` is one number, or one for each."""
+        members = reading.read_tables(matrices)
+        sizes = list(np.broadcast_to(np.asarray(n_samples, float), len(members)))
+        weights = [
+            np.full(rows, size) for rows, size in zip(members.shapes[:, 0], sizes, strict=True)
+        ]
+        return self._fit(self.estimator._for_matrices(), members, None, weights)
+
+    def _fit(self, template: Estimator, members: Members, ys: Any, sample_weight: Any) -> Self:
         n_features, names = self._common_columns(members)
         batch, classes = reading.read_batch(members, ys, sample_weight, template._supervised)
         groups, cautions = _fit_groups(template, members, batch, classes, names)
@@ -104,7 +117,7 @@ class Batched(BaseEstimator):
         ]
         dtype = placement.result_dtype(batches.like_member(members.xs, members.usable[0]))
         self._schema = Schema(n_features, names, classes, dtype)
-        self._template, self._widths, self._device = template, widths, members.device
+        self._template, self._widths, self._device = clone(self.estimator), widths, members.device
         self._n_columns = members.shapes[:, 1]
         self.errors_ = dict(sorted(members.errors.items()))
         self.failed_ = np.array(list(self.errors_), int)
@@ -161,8 +174,7 @@ class Batched(BaseEstimator):
             out = parts[0][1]
         else:
             like = parts[0][1]
-            filler = np.nan if like.dtype.kind == "f" else -1
-            out = np.full((len(self), *like.shape[1:]), filler, like.dtype)
+            out = np.full((len(self), *like.shape[1:]), _FILLERS[like.dtype.kind], like.dtype)
             for served, values in parts:
                 out[served] = values
         if device is None:
@@ -247,14 +259,16 @@ class Batched(BaseEstimator):
                 for index, result in zip(served.tolist(), np.asarray(values), strict=True):
                     result = result[: n_rows[index]]
                     x = Batch(members.xs)[index].x if looks_wrong(result) else None
-                    if x is not None and (reason := unusable_rows(x, result, names)):
+                    if x is not None and (
+                        reason := unusable_rows(x, result, names, self._template._gaps())
+                    ):
                         members.errors[index] = reason
         fresh = {i: text for i, text in members.errors.items() if i not in self.errors_}
         _report(fresh, len(self), "could not be used in full")
         if members.stacked:
             return self._joined(parts, members.device), members
         like = parts[0][1]
-        filler = np.nan if like.dtype.kind == "f" else -1
+        filler = _FILLERS[like.dtype.kind]
         results = [np.full((size, *like.shape[2:]), filler, like.dtype) for size in n_rows]
         for served, values in parts:
             for index, result in zip(served.tolist(), values, strict=True):
@@ -299,20 +313,27 @@ class Batched(BaseEstimator):
         codes, members = self._apply("predict", xs)
         return self._labels(codes) if members.stacked else [self._labels(part) for part in codes]
 
-    @_has("predict")
-    def score(self, xs: Any, ys: Any, sample_weight: Any = None) -> np.ndarray:
-        """Each dataset's accuracy, and NaN for one that failed."""
-        codes, members = self._apply("predict", xs)
+    @_has("score_samples")
+    def score_samples(self, xs: Any) -> Any:
+        return self._apply("score_samples", xs)[0]
+
+    @_has("score")
+    def score(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """Each dataset's accuracy or mean log likelihood, and NaN for one that failed."""
+        supervised = self.estimator._supervised
+        rows, members = self._apply("predict" if supervised else "score_samples", xs)
         known = set(members.errors) | set(self.errors_)
         weights = reading.read_weights(members, sample_weight)
-        labels = reading.read_labels(members, ys, weights)
+        labels = reading.read_labels(members, ys, weights) if supervised else None
         fresh = {i: text for i, text in members.errors.items() if i not in known}
         _report(fresh, len(self), "could not be scored")
-        codes = np.asarray(codes) if members.stacked else codes
+        rows = np.asarray(rows) if members.stacked else rows
         scores = np.full(len(self), np.nan)
         for index in np.setdiff1d(members.usable, self.failed_):
-            right = self.classes_[np.asarray(codes[index])] == labels[index]
-            scores[index] = np.average(right, weights=None if weights is None else weights[index])
+            values = np.asarray(rows[index])
+            if labels is not None:
+                values = self.classes_[values] == labels[index]
+            scores[index] = np.average(values, weights=None if weights is None else weights[index])
         return scores
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -345,7 +366,8 @@ def _fit_groups(
     template: Estimator, members: Members, batch: Batch, classes: Any, names: Any
 ) -> tuple[list[_Group], dict[int, str]]:
     """Fit the usable members, refitting those that a stricter job may help."""
-    groups, cautions = [], {}
+    groups: list[_Group] = []
+    cautions: dict[int, str] = {}
     n_classes = 0 if classes is None else len(classes)
     pending = _plan(template, members, n_classes) if members.usable.size else []
     while pending:
@@ -358,15 +380,15 @@ def _fit_groups(
             places = np.flatnonzero(statuses == status)
             if status & FATAL:
                 for index in served[places].tolist():
-                    members.errors[index] = messages.failure(status, batch[index], names)
+                    members.errors[index] = template._failure(status, batch[index], names)
             elif stricter := template._stricter(job, status, dtype):
                 pending.append((stricter, served[places]))
             else:
                 done[places] = True
-                for place, index in zip(places.tolist(), served[places].tolist(), strict=True):
-                    found = template._cautions(batches.take(models, place), batch[index], names)
-                    if found:
-                        cautions[index] = " ".join(text for _, text in found)
+                # Only the first member's text is ever shown.
+                first = batches.take(models, int(places[0])), batch[int(served[places[0]])]
+                if text := " ".join(text for _, text in template._cautions(*first, names)):
+                    cautions |= dict.fromkeys(served[places].tolist(), text)
         if done.any():
             groups.append(_Group(models, served[done], np.flatnonzero(done)))
     return groups, cautions

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from sklearn.utils import check_random_state
 
-from jdimred._numerics import cholesky
+from jdimred._numerics.linear import cholesky
 from jdimred._runtime.single import Job
 from jdimred.core import gda
 from jdimred.estimators._support import inputs
@@ -127,16 +126,13 @@ class GeneralizedDiscriminantAnalysis(Discriminant):
             _check_traceable(kernel, shape[1])
         elif inputs.choice("kernel, if not callable,", kernel, _KERNELS) == "polynomial":
             kernel = "poly"
-        key = None
-        if self.random_state is not None:
-            key = check_random_state(self.random_state).randint(1 << 32, size=2, dtype=np.uint32)
         return super()._settings(shape, n_classes) | {
             "kernel": kernel,
             "gamma": self._gamma(shape[1]),
             "degree": inputs.count("degree", self.degree),
             "coef0": inputs.real("coef0", self.coef0, -np.inf),
             "ridge": inputs.real("ridge", self.ridge, 0),
-            "key": key,
+            "key": None if self.random_state is None else inputs.key(self.random_state),
         }
 
     def __sklearn_tags__(self) -> Any:

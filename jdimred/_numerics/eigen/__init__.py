@@ -6,10 +6,11 @@ Vectors are rows, values descend, and an operator maps a (b, d) block of rows to
 from jdimred._numerics.eigen.dense import leading_eigenpairs
 from jdimred._numerics.eigen.derivative import differentiable
 from jdimred._numerics.eigen.krylov import krylov_block_size, krylov_eigenpairs, krylov_guess
-from jdimred._numerics.eigen.pairs import Eigenpairs, signs
+from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, signs
 
 __all__ = [
     "Eigenpairs",
+    "all_eigenpairs",
     "differentiable",
     "krylov_block_size",
     "krylov_eigenpairs",

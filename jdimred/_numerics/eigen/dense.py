@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jdimred._numerics import hardware, lapack
+from jdimred._numerics import hardware
 from jdimred._numerics.control import rarely
 from jdimred._numerics.eigen.derivative import differentiable
 from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
+from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.sampling import noise
 from jdimred._numerics.scales import eps, reciprocal

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jdimred._numerics.conjugate_gradients import conjugate_gradients
 from jdimred._numerics.eigen.pairs import Eigenpairs
+from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics import lapack
 from jdimred._numerics.control import Loop
 from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
+from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.sampling import noise
 from jdimred._numerics.scales import eps, reciprocal, resolution, root

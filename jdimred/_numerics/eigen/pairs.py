@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics import lapack
+from jdimred._numerics.linear import lapack
 from jdimred._numerics.scales import eps
 
 

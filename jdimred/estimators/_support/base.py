@@ -44,12 +44,12 @@ def looks_wrong(result: AnyArray) -> bool:
         return not np.isfinite(result.sum()) if result.dtype.kind == "f" else bool(result.min() < 0)
 
 
-def unusable_rows(x: AnyArray, result: AnyArray, names: Any) -> str | None:
+def unusable_rows(x: AnyArray, result: AnyArray, names: Any, gaps: str | None) -> str | None:
     """Why a result that `looks_wrong` is wrong, if it is. A log probability may be -inf."""
     result = np.asarray(result)
     overflowed = (np.isnan(result) if result.dtype.kind == "f" else result < 0).any()
     too_large = f"X has values too large for {placement.result_dtype(x)}." if overflowed else None
-    return messages.non_finite(x, None, names) or too_large
+    return messages.non_finite(x, None, names, gaps) or too_large
 
 
 class Estimator(TransformerMixin, BaseEstimator):
@@ -104,6 +104,13 @@ class Estimator(TransformerMixin, BaseEstimator):
         """The model without most of the zero axes past ``width``."""
         return model
 
+    def _gaps(self) -> str | None:
+        """Advice on the setting that handles NaN, if there is one; None if it is in force."""
+        return ""
+
+    def _failure(self, status: int, data: Dataset, names: Any) -> str:
+        return messages.failure(status, data, names, self._gaps())
+
     def _cautions(self, model: Any, data: Dataset, names: Any) -> list[messages.Caution]:
         in_float64 = hardware.has_float64()
         return messages.cautions(int(model.status), data, names, in_float64)
@@ -149,7 +156,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             model = single.fit(job, data)
             status = int(model.status)
             if status & FATAL:
-                raise ValueError(messages.failure(status, data, schema.names))
+                raise ValueError(self._failure(status, data, schema.names))
             job = self._stricter(job, status, job.dtype(data.x))
         for category, text in self._cautions(model, data, schema.names):
             warnings.warn(text, category, stacklevel=2)
@@ -157,6 +164,11 @@ class Estimator(TransformerMixin, BaseEstimator):
             model = placement.to_host(model)
         n_present = len(data.x) if data.weights is None else np.count_nonzero(data.weights)
         return self._adopt(model, schema, int(self._widths(model, n_present, schema.n_features)))
+
+    def _adopt_fit_of(self, other: "Estimator") -> Self:
+        names = getattr(other, "feature_names_in_", None)
+        schema = Schema(other.n_features_in_, names, None, other._dtype)
+        return self._adopt(other.model_, schema, other._n_features_out)
 
     def _input_width(self, model: Any, inverse: bool) -> int:
         """The columns that the core expects; more than the user's if the model is padded."""
@@ -179,7 +191,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         result = single.apply(function, self.model_, table, inverse)
         if isinstance(result, jax.core.Tracer):
             return result
-        if looks_wrong(result) and (reason := unusable_rows(x, result, names)):
+        if looks_wrong(result) and (reason := unusable_rows(x, result, names, self._gaps())):
             raise ValueError(reason)
         return result if isinstance(X, jax.Array) else np.require(result, requirements="W")
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import check_array, check_random_state, column_or_1d
 
 from jdimred._runtime.placement import FLOAT64, AnyArray, precision
 
@@ -143,6 +143,12 @@ def count(name: str, value: Any) -> int | None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
     return int(value)
+
+
+def key(random_state: Any) -> np.ndarray:
+    """A JAX key from scikit-learn's kind of seed. None is a fixed seed."""
+    source = check_random_state(0 if random_state is None else random_state)
+    return source.randint(1 << 32, size=2, dtype=np.uint32)
 
 
 def choice(name: str, value: Any, options: Any) -> Any:

@@ -27,12 +27,18 @@ def columns(indices: Sequence[int] | np.ndarray, names: Names) -> str:
     return ("column " if len(labels) == 1 else "columns ") + listed(labels)
 
 
-def non_finite(x: AnyArray, weights: np.ndarray | None, names: Names) -> str | None:
-    """Say where present rows hold NaN or infinity, if they do."""
+def non_finite(
+    x: AnyArray, weights: np.ndarray | None, names: Names, gaps: str | None = ""
+) -> str | None:
+    """Say where present rows hold NaN or infinity, if they do.
+
+    ``gaps`` names the estimator's own way to handle NaN, or is None if NaN is allowed.
+    """
     x, step = np.asarray(x), max(_SCANNED_CELLS // x.shape[1], 1)
     affected, first_row = np.zeros(x.shape[1], bool), None
     for start in range(0, len(x), step):
-        bad = ~np.isfinite(x[start : start + step])
+        part = x[start : start + step]
+        bad = np.isinf(part) if gaps is None else ~np.isfinite(part)
         if weights is not None:
             bad[weights[start : start + step] == 0] = False
         if first_row is None and bad.any():
@@ -40,10 +46,12 @@ def non_finite(x: AnyArray, weights: np.ndarray | None, names: Names) -> str | N
         affected |= bad.any(axis=0)
     if first_row is None:
         return None
+    where = f"{columns(np.flatnonzero(affected), names)}, first in row {first_row}"
+    if gaps is None:
+        return f"X contains infinity in {where}."
     return (
-        f"X contains NaN or infinity in {columns(np.flatnonzero(affected), names)}, first in row "
-        f"{first_row}. Fill the gaps (sklearn.impute.SimpleImputer does), or leave those rows "
-        "out of a fit with a sample_weight of 0."
+        f"X contains NaN or infinity in {where}. {gaps}Fill the gaps (sklearn.impute.SimpleImputer "
+        "does), or leave those rows out of a fit with a sample_weight of 0."
     )
 
 
@@ -59,13 +67,13 @@ def _too_little_weight(data: Dataset) -> str:
     )
 
 
-def failure(status: int, data: Dataset, names: Names) -> str:
+def failure(status: int, data: Dataset, names: Names, gaps: str | None = "") -> str:
     """The reason for a fatal status."""
     if status & Status.BAD_WEIGHTS:
         assert data.weights is not None
         row = int(np.argmax(~((data.weights >= 0) & (data.weights < np.finfo(np.float32).max))))
         return f"sample_weight must be finite and not negative; row {row} has {data.weights[row]}."
-    if status & Status.NON_FINITE and (where := non_finite(data.x, data.weights, names)):
+    if status & Status.NON_FINITE and (where := non_finite(data.x, data.weights, names, gaps)):
         return where
     if status & Status.TOO_LITTLE_WEIGHT:
         return _too_little_weight(data)

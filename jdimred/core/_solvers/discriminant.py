@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics import eigen, lapack
+from jdimred._numerics import eigen
+from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal, resolution, root
 from jdimred._numerics.status import Status, flag, unless_fatal

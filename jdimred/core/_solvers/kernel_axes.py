@@ -8,14 +8,16 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import cholesky, sampling
+from jdimred._numerics import sampling
+from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.rows import Rows, Tile, blank
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag
-from jdimred.core import _discriminant, _kernels, moments
-from jdimred.core._discriminant import Axes, Classes
-from jdimred.core._kernels import Kernel
+from jdimred.core import moments
+from jdimred.core._solvers import discriminant, kernels
+from jdimred.core._solvers.discriminant import Axes, Classes
+from jdimred.core._solvers.kernels import Kernel
 
 _MOST_ROWS_FOR_EXACT_TRACE = 512
 _PROBES = 32
@@ -104,9 +106,7 @@ def exact(
     mixed = cholesky.solve(unexplained, factor)
     between = classes.divisor * inner(mixed - factor, factor)
     noise = eps(dtype) * trace / (2 * penalty)
-    axes = _discriminant.fisher_axes(
-        between, classes.divisor * mixed, classes, n_classes - 1, noise
-    )
+    axes = discriminant.fisher_axes(between, classes.divisor * mixed, classes, n_classes - 1, noise)
     dual = matmul(axes.vectors, solved)
     norms = jnp.sum(dual * (matmul(axes.vectors, indicators) - penalty * dual), axis=1)
     dual = dual * roots
@@ -152,17 +152,17 @@ def _penalised(
     within = data + penalty / classes.divisor * own
     norm = reciprocal(root(jnp.diagonal(within)))
     kernel_means, residual, gaps = moments.centred_means(features, classes.priors)
-    factor = _discriminant.between_factor(gaps * norm, classes)
+    factor = discriminant.between_factor(gaps * norm, classes)
     correlation = within * norm * norm[:, None]
     targets = jnp.concatenate([factor, data * norm * norm[:, None]])
     solved, rounding = cholesky.solve_semidefinite(correlation, targets)
     solved, smoother = solved[: factor.shape[0]], solved[factor.shape[0] :]
     count = min(classes.counts.shape[0] - 1, own.shape[0])
-    axes = _discriminant.axes_of(factor, solved, rounding, classes, count)
+    axes = discriminant.axes_of(factor, solved, rounding, classes, count)
     dual = axes.vectors * norm
     share = penalty / classes.divisor * jnp.sum(matmul(dual, own) * dual, axis=1)
     # The between-class scatter adds to the freedom that the within-class scatter has.
-    ratios = _discriminant.ratios(axes, classes)[0]
+    ratios = discriminant.ratios(axes, classes)[0]
     freedom = jnp.trace(smoother) + jnp.sum(share * ratios / (1 + ratios))
     centroids = inner(gaps + residual, dual)
     return Solution(basis, kernel_means, axes._replace(vectors=dual), centroids, share, freedom)
@@ -178,7 +178,7 @@ def nystroem(
     ridge: ArrayLike,
 ) -> Solution:
     basis, own, centres, unit = _survey(kernel, origin, *landmarks, rows.take(first))
-    features = Partial(_kernels.features, kernel, origin, basis)
+    features = Partial(kernels.features, kernel, origin, basis)
     sums = rows.sum(Partial(_feature_term, features, centres, unit), width=basis.shape[0])
     summary = moments.from_sums(classes.counts, centres, unit, sums, classes.status, rows.data_eps)
     return _penalised(basis, own, summary, classes, ridge)

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jdimred._numerics import hardware, lapack
+from jdimred._numerics import hardware
+from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul, spans, with_diagonal
 
 
@@ -80,3 +81,21 @@ def solve_panels(panels: list[Array], rows: Array, probes: Array) -> tuple[Array
         target = target - matmul(solved, part[: solved.shape[1]])
         solved = jnp.concatenate([lapack.backward(factor, target), solved], axis=1)
     return solved, quadratic
+
+
+def invert_small(matrix: Array) -> tuple[Array, Array]:
+    """The inverse and log determinant of a small positive definite matrix, by sweeping.
+
+    It is all array arithmetic, so thousands under ``vmap`` cost no library call each.
+    """
+    index = jnp.arange(matrix.shape[0])
+
+    def sweep(at: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        swept, log_determinant = state
+        pivot = swept[at, at]
+        line = jnp.where(index == at, -1, swept[at])
+        others = jnp.where((index == at) | (index == at)[:, None], 0, swept)
+        return others - line * line[:, None] / pivot, log_determinant + jnp.log(pivot)
+
+    swept, log_determinant = lax.fori_loop(0, len(index), sweep, (matrix, 0 * matrix[0, 0]))
+    return -swept, log_determinant

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics import cholesky, eigen
+from jdimred._numerics import eigen
 from jdimred._numerics.control import rarely
+from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
 

@@ -9,9 +9,10 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jdimred._numerics import eigen, hardware, lapack
+from jdimred._numerics import eigen, hardware
 from jdimred._numerics.control import host_loop
 from jdimred._numerics.eigen import Eigenpairs
+from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import gram, laid_out, matmul
 from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
 from jdimred._numerics.scales import eps, reciprocal, root
@@ -41,6 +42,10 @@ class Frame(NamedTuple):
         z = (deviations(self.centre, self.unit, tile) - self.drift) * self.factor
         return blank(z, tile.weights)
 
+    def weighted(self, tile: Tile) -> Array:
+        """Rows whose cross-product is the weighted scatter."""
+        return self.apply(tile) * root(tile.weights)[:, None]
+
 
 def choose_solver(n_rows: int, n_features: int, count: int) -> str:
     """The solver that needs the least time for ``count`` eigenpairs at this shape."""
@@ -67,13 +72,9 @@ def _scatter_times(rows: Rows, frame: Frame, block: Array) -> Array:
     return rows.sum(Partial(_scatter_term, frame, block))
 
 
-def _weighted(frame: Frame, tile: Tile) -> Array:
-    return frame.apply(tile) * root(tile.weights)[:, None]
-
-
 @partial(jax.jit, static_argnames="count")
 def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
-    z = _weighted(frame, tile)
+    z = frame.weighted(tile)
     values, left = eigen.leading_eigenpairs(gram(z), count)
     axes = matmul(left, z)
     real = values > 16 * eps(z.dtype) * values[0]
@@ -81,7 +82,7 @@ def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
 
 
 def _absorb(frame: Frame, triangle: Array, tile: Tile) -> Array:
-    return lapack.triangle(jnp.concatenate([triangle, _weighted(frame, tile)]))
+    return lapack.triangle(jnp.concatenate([triangle, frame.weighted(tile)]))
 
 
 @partial(jax.jit, static_argnames="count")
@@ -92,7 +93,7 @@ def _singular_pairs(matrix: Array, count: int) -> Eigenpairs:
 
 def _by_svd(rows: Rows, frame: Frame, count: int) -> Eigenpairs:
     if rows.n_rows < rows.n_features:
-        matrix = _weighted(frame, Tile(rows.whole(), rows.weights, rows.labels))
+        matrix = frame.weighted(Tile(rows.whole(), rows.weights, rows.labels))
     else:
         empty = jnp.zeros((rows.n_features, rows.n_features), rows.dtype)
         matrix = rows.fold(Partial(_absorb, frame), empty)

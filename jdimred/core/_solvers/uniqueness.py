@@ -1,0 +1,187 @@
+"""Factor analysis as a function of the log uniquenesses alone.
+
+Given the uniquenesses ``Psi``, the best loadings are leading eigenvectors: of
+``Psi^-1/2 R Psi^-1/2`` for maximum likelihood, of ``R - Psi`` for minimum residuals.
+References: Joreskog, Psychometrika 32 (1967); Jennrich and Robinson, Psychometrika 34 (1969).
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdimred._numerics import descent, eigen
+from jdimred._numerics.eigen import Eigenpairs
+from jdimred._numerics.linear import cholesky, lapack
+from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
+from jdimred._numerics.products import inner, matmul, with_diagonal
+from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred.core._solvers.within_class import times
+
+LEAST_UNIQUENESS = 0.005
+MOST_COLUMNS_FOR_NEWTON = 128
+_LOWER_BOUND = math.log(LEAST_UNIQUENESS)
+_LONGEST_STEP = 2.0
+
+
+class Solution(NamedTuple):
+    uniquenesses: Array
+    loadings: Array
+    heywood: Array
+    n_iter: Array
+    converged: Array
+
+
+class Profile(NamedTuple):
+    """The problem for ``R``, given as a matrix or as wide rows whose cross-product it is.
+
+    Both methods are written for a matrix whose eigenvalues past the factors would be 1 if the
+    model held; for minimum residuals that is ``R - Psi + I``.
+    """
+
+    correlations: Array
+    n_factors: int
+    likelihood: bool
+
+    @property
+    def size(self) -> int:
+        return self.correlations.shape[1]
+
+    @property
+    def is_small(self) -> bool:
+        return self.size <= MOST_COLUMNS_FOR_NEWTON
+
+    def spectrum(self, psi: Array, guess: Array) -> Eigenpairs:
+        """All eigenpairs if there are few columns, and otherwise the leading ones."""
+        norm, lift = (psi**-0.5, 0 * psi) if self.likelihood else (jnp.ones_like(psi), 1 - psi)
+        if self.is_small:
+            return eigen.all_eigenpairs(self.correlations * norm * norm[:, None] + jnp.diag(lift))
+
+        def operator(block: Array) -> Array:
+            return times(self.correlations, block * norm) * norm + block * lift
+
+        guess = jnp.pad(
+            guess, ((0, eigen.krylov_block_size(self.n_factors) - self.n_factors), (0, 0))
+        )
+        return eigen.krylov_eigenpairs(operator, guess, self.n_factors, eps(psi.dtype) ** 0.6)[0]
+
+    def loadings(self, psi: Array, pairs: Eigenpairs) -> Array:
+        values, vectors = pairs.first(self.n_factors)
+        return vectors.T * root(values - 1) * (jnp.sqrt(psi)[:, None] if self.likelihood else 1)
+
+    def misfit(self, psi: Array, pairs: Eigenpairs) -> tuple[Array, Array, Array]:
+        """The objective less a constant, its rounding error, and its gradient."""
+        excess = jnp.maximum(pairs.values[: self.n_factors] - 1, 0)
+        common = matmul(excess, pairs.vectors[: self.n_factors] ** 2)
+        if self.likelihood:
+            whole, explained = jnp.sum(1 / psi + jnp.log(psi)), excess - jnp.log1p(excess)
+            gradient = 1 - 1 / psi + common
+        else:
+            whole, explained = jnp.sum((1 - psi) ** 2) / 2, excess**2 / 2
+            gradient = psi * (psi - 1 + common)
+        noise = 16 * eps(psi.dtype) * (jnp.abs(whole) + jnp.sum(explained) + self.size)
+        return whole - jnp.sum(explained), noise, gradient
+
+    def newton_step(self, psi: Array, pairs: Eigenpairs, gradient: Array, free: Array) -> Array:
+        """Newton's step where the Hessian is positive definite, and otherwise Fisher scoring's."""
+        values, vectors = pairs
+        used = (jnp.arange(self.size) < self.n_factors) & (values > 1)
+        rest = vectors * ~used[:, None]
+        outside = matmul(rest.T, rest)
+        top = values[: self.n_factors, None]
+        pull = (values - 1) * reciprocal(values - top) * used[: self.n_factors, None]
+        pull = pull * (values + top) if self.likelihood else 2 * pull
+        pairs_of = (vectors[: self.n_factors, None, :] * rest).reshape(-1, self.size)
+        hessian = matmul(pairs_of.T * pull.reshape(-1), pairs_of)
+        if self.likelihood:
+            fisher, hessian = outside**2, hessian + matmul(rest.T * values, rest) * outside
+        else:
+            fisher = outside**2 * psi * psi[:, None]
+            hessian = fisher + hessian * psi * psi[:, None] + jnp.diag(gradient)
+
+        norm = free * reciprocal(root(jnp.diagonal(fisher)))
+
+        def solved(matrix: Array, damping: float) -> Array:
+            matrix = matrix * norm * norm[:, None]
+            matrix = with_diagonal(matrix, jnp.diagonal(matrix) + (norm == 0) + damping)
+            return lapack.solve(matrix, (gradient * norm)[None])[0] * norm
+
+        # Damping keeps the step finite along directions that the model does not identify.
+        newton, scoring = solved(hessian, eps(psi.dtype) ** 0.5), solved(fisher, 1e-3)
+        return jnp.where(jnp.isfinite(newton[0]), newton, scoring)
+
+    def scoring_step(self, psi: Array, pairs: Eigenpairs, gradient: Array, free: Array) -> Array:
+        """Fisher scoring, with the information ``(I - V'V)^2``, elementwise, as an operator."""
+        vectors = pairs.vectors * (pairs.values > 1)[:, None]
+        leverage = jnp.sum(vectors**2, axis=0)
+        norm = free / jnp.maximum(1 - leverage, eps(psi.dtype) ** 0.5)
+
+        def information(block: Array) -> Array:
+            row = block[0] * norm
+            overlap = jnp.sum(matmul(inner(vectors * row, vectors), vectors) * vectors, axis=0)
+            return ((1 - 2 * leverage) * row + overlap) * norm + jnp.where(
+                free, 1e-3 * block, block
+            )
+
+        chain = norm if self.likelihood else norm / psi
+        return conjugate_gradients(information, (gradient * chain)[None])[0] * chain
+
+    def evaluate(self, position: Array, previous: Eigenpairs) -> descent.Point:
+        psi = jnp.exp(position)
+        pairs = self.spectrum(psi, previous.vectors)
+        value, noise, gradient = self.misfit(psi, pairs)
+        free = ((position > _LOWER_BOUND) | (gradient < 0)) & ((position < 0) | (gradient > 0))
+        step = (self.newton_step if self.is_small else self.scoring_step)(
+            psi, pairs, gradient, free
+        )
+        step = step / jnp.maximum(jnp.max(jnp.abs(step)) / _LONGEST_STEP, 1)
+        distance = jnp.max(jnp.abs(jnp.exp(_within_bounds(position - step)) - psi))
+        # Along directions that the model does not identify, rounding alone makes a long step.
+        settled = jnp.all(jnp.abs(gradient * free) * psi <= 4 * self.n_factors * eps(psi.dtype))
+        distance = jnp.where(settled, 0, distance)
+        return descent.Point(
+            value, gradient * free, step, distance, noise, pairs.first(self.n_factors)
+        )
+
+    def start(self) -> Array:
+        """R's start, which needs the inverse and so is kept for few columns."""
+        dtype = self.correlations.dtype
+        if not self.is_small:
+            return jnp.full(self.size, math.log(0.5), dtype)
+        inverse = cholesky.solve_semidefinite(self.correlations, jnp.eye(self.size, dtype=dtype))[0]
+        psi = (1 - self.n_factors / (2 * self.size)) / jnp.diagonal(inverse)
+        return _within_bounds(jnp.log(jnp.where(psi > 0, psi, 0.5)))
+
+
+def _within_bounds(position: Array) -> Array:
+    return jnp.clip(position, _LOWER_BOUND, 0)
+
+
+def solve(
+    profile: Profile,
+    optimizer: optax.GradientTransformation | None,
+    tol: ArrayLike | None,
+    max_iter: int | None,
+) -> Solution:
+    """Descend until the next step would move no uniqueness by more than ``tol``."""
+    dtype = profile.correlations.dtype
+    # Few optimisers but Newton's can close in on a minimum to the last digits.
+    default = max(eps(dtype) ** 0.6, 0 if optimizer is None else 1e-6)
+    tolerance = jnp.asarray(default if tol is None else tol, dtype)
+    nothing = jnp.zeros((profile.n_factors, profile.size), dtype)
+    position, point, n_iter = descent.descend(
+        profile.evaluate,
+        _within_bounds,
+        profile.start(),
+        Eigenpairs(nothing[:, 0], nothing),
+        descent.guarded_steps() if optimizer is None else optimizer,
+        tolerance,
+        max_iter or (300 if optimizer is None else 10_000),
+    )
+    heywood = position <= _LOWER_BOUND
+    psi = jnp.where(heywood, LEAST_UNIQUENESS, jnp.exp(position))
+    loadings = profile.loadings(psi, point.extra)
+    return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance)

@@ -1,0 +1,220 @@
+"""Correlation matrices: of complete rows, of rows with gaps, or as given."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import eigen
+from jdimred._numerics.control import rarely
+from jdimred._numerics.linear import lapack
+from jdimred._numerics.products import matmul, with_diagonal
+from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, working_dtype
+from jdimred._numerics.scales import eps, power_of_two, reciprocal, root
+from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core._model import location, model, static
+from jdimred.core.moments import Moments, accumulate, census, freedom, is_coarse, pool
+
+_LEAST_SMOOTHED_EIGENVALUE = 1e-4
+
+
+@model
+class Correlation:
+    """Correlations, with what is needed to standardise new rows.
+
+    Attributes
+    ----------
+    mean, scale : (d,)
+        ``scale`` divides by n. It is 0 for a constant column, whose row of ``matrix`` is 0.
+    matrix : (d, d)
+    n_samples : float
+        The total weight.
+    min_pair_count : float
+        The least weight behind any one correlation.
+    smoothing : float
+        The most that any correlation was moved to make the matrix positive definite.
+    status : int
+    """
+
+    mean: Array = location()
+    scale: Array
+    matrix: Array
+    n_samples: Array
+    min_pair_count: Array
+    smoothing: Array
+    status: Array
+    data_eps: float = static()
+
+    @property
+    def rounding(self) -> Array:
+        """The eigenvalue that rounding, here or in the data, can give a singular matrix."""
+        in_cells = self.data_eps**2 * (1 + jnp.max((self.mean * reciprocal(self.scale)) ** 2))
+        # The cap keeps one coarse column, flagged as such, from making all look dependent.
+        return 16 * (len(self.scale) * eps(self.scale.dtype) + jnp.minimum(in_cells, 1e-5))
+
+
+def describe(moments: Moments, matrix: Array) -> Correlation:
+    """A `Correlation` around ``matrix``, for rows with these pooled moments."""
+    total, mean = moments.counts[0], moments.means[0]
+    scale = moments.spread(total)
+    coarse = flag(is_coarse(mean, scale, moments.data_eps), Status.COARSE_COLUMN)
+    status = unless_fatal(freedom(moments.counts, moments.status, 1)[1], coarse)
+    found = Correlation(mean, scale, matrix, total, total, 0 * total, status, moments.data_eps)
+    return spoil(found, status)
+
+
+@jax.jit
+def fit_moments(moments: Moments) -> Correlation:
+    """`fit`, from the moments of the rows. Classes, if any, are pooled."""
+    if moments.is_diagonal:
+        raise ValueError("Correlations need the full scatter; fit moments with diagonal=False.")
+    moments = pool(moments)
+    norm = reciprocal(root(moments.scaled_squares))
+    return describe(moments, with_diagonal(moments.scaled_scatter * norm * norm[:, None], norm > 0))
+
+
+def _observed(tile: Tile) -> Array:
+    return ~jnp.isnan(tile.x) & (tile.weights != 0)[:, None]
+
+
+def _extent(carry: Array, tile: Tile) -> Array:
+    """Each column's least and greatest value, sum and weight, over the observed cells."""
+    seen = _observed(tile)
+    return jnp.stack(
+        [
+            jnp.minimum(carry[0], jnp.min(jnp.where(seen, tile.x, jnp.inf), axis=0)),
+            jnp.maximum(carry[1], jnp.max(jnp.where(seen, tile.x, -jnp.inf), axis=0)),
+            carry[2] + matmul(tile.weights, jnp.where(seen, tile.x, 0)),
+            carry[3] + matmul(tile.weights, seen.astype(tile.x.dtype)),
+        ]
+    )
+
+
+def _pair_sums(centre: Array, unit: Array, tile: Tile) -> tuple[Array, Array, Array, Array]:
+    """Entry (i, j) sums, over the rows that have both columns: 1, z_i, z_i^2 and z_i z_j."""
+    seen = _observed(tile)
+    z, weighted = jnp.where(seen, (tile.x - centre) / unit, 0), seen * tile.weights[:, None]
+    counts = matmul(seen.T.astype(z.dtype), weighted)
+    return counts, matmul(z.T, weighted), matmul(z.T**2, weighted), matmul(z.T, z * weighted)
+
+
+def _smoothed(matrix: Array) -> Array:
+    """The matrix with its eigenvalues raised to a floor, and its diagonal brought back to 1."""
+    values, vectors = eigen.all_eigenpairs(matrix)
+    raised = matmul(vectors.T * jnp.maximum(values, _LEAST_SMOOTHED_EIGENVALUE), vectors)
+    norm = 1 / jnp.sqrt(jnp.diagonal(raised))
+    return raised * norm * norm[:, None]
+
+
+def is_indefinite(matrix: Array, data_eps: float) -> Array:
+    """Whether an eigenvalue is negative by more than rounding explains."""
+    allowance = 16 * matrix.shape[0] * data_eps
+    return jnp.isnan(lapack.cholesky(with_diagonal(matrix, 1 + allowance))[-1, -1])
+
+
+@jax.jit
+def _frame(extent: Array) -> tuple[Array, Array]:
+    low, high, totals, counts = extent
+    # Clipping makes a constant column's centre exact.
+    centre = jnp.where(counts > 0, jnp.clip(totals * reciprocal(counts), low, high), 0)
+    return centre, power_of_two(jnp.where(counts > 0, high - low, 0))
+
+
+@partial(jax.jit, static_argnames="data_eps")
+def _from_pairs(
+    centre: Array,
+    unit: Array,
+    sums: tuple[Array, ...],
+    total: Array,
+    status: Array,
+    data_eps: float,
+) -> Correlation:
+    counts, firsts, squares, products = sums
+    means = firsts * reciprocal(counts)
+    scatters = squares - firsts * means
+    defined = scatters > 64 * eps(unit.dtype) * squares
+    varies = jnp.diagonal(defined)
+    norms = reciprocal(root(jnp.where(defined, scatters, 0)))
+    matrix = with_diagonal((products - firsts * means.T) * norms * norms.T, varies)
+    matrix = (matrix + matrix.T) / 2
+    smooth = rarely(is_indefinite(matrix, data_eps), lambda: _smoothed(matrix), matrix)
+    smoothing = jnp.max(jnp.abs(smooth - matrix))
+
+    status = unless_fatal(status, flag(~jnp.isfinite(products), Status.NON_FINITE))
+    status = freedom(total, status, 1)[1]
+    unpaired = ~defined & varies & varies[:, None]
+    status = unless_fatal(
+        status, flag(unpaired, Status.TOO_FEW_PAIRS) | flag(smoothing > 0, Status.SMOOTHED)
+    )
+    mean = centre + jnp.diagonal(means) * unit
+    scale = varies * unit * root(jnp.diagonal(scatters * reciprocal(counts)))
+    found = Correlation(mean, scale, smooth, total[0], jnp.min(counts), smoothing, status, data_eps)
+    return spoil(found, status)
+
+
+@partial(jax.jit, static_argnames=("pairwise", "dtype"))
+def fit(
+    x: ArrayLike | Rows,
+    *,
+    weights: ArrayLike | None = None,
+    pairwise: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Correlation:
+    """The correlations of the columns of ``x`` (n, d).
+
+    With ``pairwise``, NaN is a gap and each correlation uses the rows that have both columns.
+    Such a matrix can have negative eigenvalues; it is then smoothed, and flagged ``SMOOTHED``.
+    """
+    return of_rows(as_rows(x, None, weights, dtype), pairwise)
+
+
+def of_rows(rows: Rows, pairwise: bool) -> Correlation:
+    if not pairwise:
+        return fit_moments(accumulate(rows))
+    total, _, status = census(rows.weights, rows.labels, 1)
+    nothing = jnp.array([jnp.inf, -jnp.inf, 0, 0], rows.dtype)[:, None].repeat(rows.n_features, 1)
+    centre, unit = _frame(rows.fold(Partial(_extent), nothing))
+    sums = rows.sum(Partial(_pair_sums, centre, unit))
+    return _from_pairs(centre, unit, sums, total, status, rows.data_eps)
+
+
+@partial(jax.jit, static_argnames="dtype")
+def from_matrix(
+    matrix: ArrayLike, n_samples: ArrayLike, *, dtype: DTypeLike | None = None
+) -> Correlation:
+    """Check a correlation or covariance ``matrix`` (d, d) of ``n_samples`` rows, and scale it."""
+    matrix = as_table(matrix)
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"A correlation matrix must be square, got shape {matrix.shape}.")
+    data_eps = eps(working_dtype(matrix.dtype))
+    matrix = matrix.astype(working_dtype(matrix.dtype if dtype is None else dtype))
+    total = jnp.asarray(n_samples, matrix.dtype)
+    scale = root(jnp.diagonal(matrix))
+    scaled = matrix * reciprocal(scale) * reciprocal(scale)[:, None]
+    status = freedom(total, flag(~jnp.isfinite(matrix), Status.NON_FINITE), 1)[1]
+    status = unless_fatal(status, flag(not_correlations(scaled, scale), Status.NOT_CORRELATIONS))
+    scaled = with_diagonal((scaled + scaled.T) / 2, 1)
+    found = Correlation(0 * scale, scale, scaled, total, total, 0 * total, status, data_eps)
+    return spoil(found, status)
+
+
+def not_correlations(scaled: Array, scale: Array) -> Array:
+    """Which entries are asymmetric, beyond 1, or a variance that is not positive."""
+    rounding = eps(jnp.float32) ** 0.5
+    wrong = (jnp.abs(scaled - scaled.T) > rounding) | (jnp.abs(scaled) > 1 + rounding)
+    return with_diagonal(wrong, scale == 0)
+
+
+def log_determinant(correlation: Correlation) -> tuple[Array, Array]:
+    """``log det matrix``, NaN unless that is positive definite, and the flags that go with it."""
+    matrix = correlation.matrix
+    pivots = jnp.diagonal(lapack.cholesky(matrix)) ** 2
+    least = jnp.min(pivots)
+    enough_rows = correlation.n_samples > matrix.shape[0]
+    regular = enough_rows & (least > correlation.rounding)
+    doubtful = enough_rows & ~(regular & (least > eps(matrix.dtype) ** 0.5))
+    status = flag(enough_rows & ~regular, Status.SINGULAR) | flag(doubtful, Status.UNRESOLVED)
+    return jnp.where(regular, jnp.sum(jnp.log(pivots)), jnp.nan), status

@@ -1,0 +1,114 @@
+"""What to ask of a correlation matrix before factoring it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import gammaincc
+
+from jdimred._numerics import eigen, hardware
+from jdimred._numerics.control import rarely
+from jdimred._numerics.linear import lapack
+from jdimred._numerics.products import matmul, with_diagonal
+from jdimred._numerics.scales import reciprocal
+from jdimred.core.correlation import Correlation, log_determinant
+
+
+def chi_square_tail(statistic: Array, dof: Array) -> Array:
+    """The upper tail probability, and NaN without degrees of freedom."""
+    return gammaincc(jnp.where(dof > 0, dof, jnp.nan) / 2, statistic / 2)
+
+
+def _inverse(matrix: Array) -> Array:
+    return lapack.solve(matrix, jnp.eye(matrix.shape[0], dtype=matrix.dtype))
+
+
+@jax.jit
+def vif(correlation: Correlation) -> Array:
+    """Each column's variance inflation factor ``1 / (1 - R^2)`` on all the others, (d,).
+
+    It is infinite for a constant column, and for those that take part in an exact dependence.
+    All are NaN for a matrix with a negative eigenvalue.
+    """
+    matrix, rounding = correlation.matrix, correlation.rounding
+
+    def by_spectrum() -> Array:
+        values, vectors = eigen.all_eigenpairs(matrix)
+        null = values <= rounding
+        regular = matmul(reciprocal(jnp.where(null, 0, values)), vectors**2)
+        # Rounding leaks a little of a null vector into each column, in step with its inflation.
+        dependent = matmul(null.astype(values.dtype), vectors**2) > rounding * regular
+        found = jnp.where(dependent, jnp.inf, regular)
+        return jnp.where(values[-1] < -(rounding**0.5), jnp.nan, found)
+
+    direct = jnp.diagonal(_inverse(matrix))
+    found = rarely(~(jnp.sum(direct) * rounding < 1), by_spectrum, direct)
+    return jnp.where(jnp.isnan(correlation.scale), jnp.nan, found)
+
+
+@jax.jit
+def kmo(correlation: Correlation) -> tuple[Array, Array]:
+    """The Kaiser-Meyer-Olkin measure, overall and (d,) by variable; NaN if singular.
+
+    It is the share of the squared correlations in the squared correlations and partial
+    correlations together (Kaiser and Rice, 1974).
+    """
+    inverse = _inverse(correlation.matrix) + 0 * log_determinant(correlation)[0]
+    precision = jnp.diagonal(inverse)
+    partials = jnp.sum(with_diagonal(inverse**2 / precision / precision[:, None], 0), axis=0)
+    plain = jnp.sum(with_diagonal(correlation.matrix**2, 0), axis=0)
+    return jnp.sum(plain) / jnp.sum(plain + partials), plain / (plain + partials)
+
+
+@jax.jit
+def bartlett_sphericity(correlation: Correlation) -> tuple[Array, Array, Array]:
+    """Chi-square, degrees of freedom and p-value for no correlation at all; NaN if singular."""
+    size = correlation.matrix.shape[0]
+    statistic = -log_determinant(correlation)[0] * (correlation.n_samples - 1 - (2 * size + 5) / 6)
+    dof = jnp.asarray(size * (size - 1) / 2, statistic.dtype)
+    return statistic, dof, chi_square_tail(jnp.maximum(statistic, 0), dof)
+
+
+def _spectrum(matrix: Array, factors: bool) -> Array:
+    if factors:
+        matrix = with_diagonal(matrix, 1 - 1 / jnp.diagonal(_inverse(matrix)))
+    return eigen.all_eigenpairs(matrix).values
+
+
+@partial(jax.jit, static_argnames=("n_samples", "n_replicates", "factors"))
+def parallel_analysis(
+    correlation: Correlation,
+    key: Array,
+    *,
+    n_samples: int,
+    n_replicates: int = 200,
+    factors: bool = False,
+) -> tuple[Array, Array]:
+    """The eigenvalues (m,), and those (n_replicates, m) of independent normal columns.
+
+    ``m = min(d, n_samples - 1)``. With ``factors`` the diagonal holds squared multiple
+    correlations. Reference: Horn, Psychometrika 30 (1965).
+    """
+    size, dtype = correlation.matrix.shape[0], correlation.matrix.dtype
+    rank = min(size, n_samples - 1)
+    if factors and rank < size:
+        raise ValueError("Squared multiple correlations need more rows than columns.")
+
+    def replicate(draws: tuple[Array, Array]) -> Array:
+        # Bartlett's decomposition draws the scatter itself, at a cost that does not grow with n.
+        below = jnp.tril(jax.random.normal(draws[0], (size, rank), dtype), -1)
+        triangle = below + jnp.eye(size, rank, dtype=dtype) * jnp.sqrt(draws[1])
+        triangle = triangle / jnp.linalg.norm(triangle, axis=1, keepdims=True)
+        pair = (triangle, triangle.T) if factors else (triangle.T, triangle)
+        return _spectrum(matmul(*pair), factors)
+
+    diagonal_key, key = jax.random.split(key)
+    freedoms = n_samples - 1 - jnp.arange(rank, dtype=dtype)
+    squares = jax.random.chisquare(diagonal_key, freedoms, (n_replicates, rank), dtype)
+    at_once = min(max(hardware.tile_rows(size, dtype.itemsize) // rank, 1), n_replicates)
+    draws = (jax.random.split(key, n_replicates), squares)
+    simulated = lax.map(replicate, draws, batch_size=at_once)
+    observed = _spectrum(correlation.matrix, factors)[:rank]
+    usable = log_determinant(correlation)[0] if factors else correlation.n_samples
+    return observed + 0 * usable, simulated

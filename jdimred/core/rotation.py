@@ -1,0 +1,185 @@
+"""Rotations of factor loadings toward simple structure.
+
+Criteria are minimised by gradient projection (Jennrich, Psychometrika 66 and 67) from several
+starts, because they have local minima. Reference: Browne, Multivariate Behavioral Research 36.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jdimred._numerics import descent, eigen
+from jdimred._numerics.linear import lapack
+from jdimred._numerics.linear.cholesky import invert_small
+from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.rows import as_table, working_dtype
+from jdimred._numerics.sampling import noise
+from jdimred._numerics.scales import eps, reciprocal
+from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core._model import model
+
+METHODS = ("varimax", "quartimax", "equamax", "promax", "oblimin", "geomin")
+_MAX_ITER = 5000
+_GEOMIN_OFFSET = 0.01
+_PROMAX_POWER = 4
+
+
+@model
+class Rotation:
+    """Rotated factors, sorted by variance, each with its largest loading positive.
+
+    Attributes
+    ----------
+    loadings : (d, k)
+        The pattern: ``unrotated @ inv(matrix).T``.
+    matrix : (k, k)
+        Scores on the unrotated factors, times this, are scores on the rotated ones.
+    factor_correlation : (k, k)
+    factor_variance : (k,)
+        ``diag(factor_correlation @ loadings.T @ loadings)``, which sums to the communalities.
+    status : int
+    """
+
+    loadings: Array
+    matrix: Array
+    factor_correlation: Array
+    factor_variance: Array
+    status: Array
+
+
+def _crawford_ferguson(kappa: float, loadings: Array) -> Array:
+    squares = loadings**2
+    in_row = jnp.sum(squares, axis=1, keepdims=True) - squares
+    in_column = jnp.sum(squares, axis=0) - squares
+    return jnp.sum(squares * ((1 - kappa) * in_row + kappa * in_column)) / 4
+
+
+def _geomin(loadings: Array) -> Array:
+    return jnp.sum(jnp.exp(jnp.mean(jnp.log(loadings**2 + _GEOMIN_OFFSET), axis=1)))
+
+
+def _orthogonal(matrix: Array) -> Array:
+    """The orthogonal matrix nearest to one that is close already (Newton and Schulz)."""
+    return lax.fori_loop(0, 5, lambda _, m: 1.5 * m - 0.5 * matmul(inner(m, m), m), matrix)
+
+
+def _unit_columns(matrix: Array) -> Array:
+    return matrix / jnp.linalg.norm(matrix, axis=0)
+
+
+def _dual(matrix: Array) -> Array:
+    """``inv(matrix).T``."""
+    return matmul(matrix, invert_small(matmul(matrix.T, matrix))[0])
+
+
+def _minimise(
+    criterion: Callable[[Array], Array], size: Array, loadings: Array, starts: Array, oblique: bool
+) -> tuple[Array, Array]:
+    """The best matrix from these starts, and whether it is stationary."""
+    dtype = loadings.dtype
+    tolerance = eps(dtype) ** 0.7
+
+    def evaluate(matrix: Array, _: None) -> descent.Point:
+        dual = _dual(matrix) if oblique else matrix
+        rotated = matmul(loadings, dual)
+        value, slope = jax.value_and_grad(lambda pattern: criterion(pattern) / size)(rotated)
+        coupling = matmul(rotated.T, slope)
+        if oblique:
+            gradient = -inner(dual, coupling)
+            gradient = gradient - matrix * jnp.sum(matrix * gradient, axis=0)
+        else:
+            gradient = matmul(matrix, coupling - coupling.T) / 2
+        rounding = 16 * eps(dtype) * (value + eps(dtype) ** 0.5)
+        return descent.Point(value, gradient, gradient, jnp.linalg.norm(gradient), rounding)
+
+    def run(start: Array) -> tuple[Array, descent.Point, Array]:
+        project, steps = _unit_columns if oblique else _orthogonal, descent.guarded_steps(True)
+        return descent.descend(evaluate, project, start, None, steps, tolerance, _MAX_ITER)
+
+    matrices, points, _ = jax.vmap(run)(starts)
+    best = jnp.argmin(jnp.where(jnp.isnan(points.distance), jnp.inf, points.value))
+    return matrices[best], points.distance[best] <= tolerance
+
+
+def _promax(loadings: Array, orthogonal: Array) -> Array:
+    """Regress a power of the varimax loadings on them (Hendrickson and White, 1964)."""
+    simple = matmul(loadings, orthogonal)
+    simple = simple * reciprocal(jnp.max(jnp.abs(simple)))
+    target = simple * jnp.abs(simple) ** (_PROMAX_POWER - 1)
+    # A factor without loadings stays as it is.
+    empty = jnp.diag(jnp.sum(simple**2, axis=0) <= eps(simple.dtype))
+    fitted = matmul(
+        invert_small(matmul(simple.T, simple) + empty)[0], matmul(simple.T, target) + empty
+    )
+    return matmul(orthogonal, _unit_columns(_dual(_unit_columns(fitted))))
+
+
+def _search(
+    loadings: Array, method: str, normalize: bool, n_starts: int, key: Array | None
+) -> tuple[Array, Array]:
+    n_variables, count = loadings.shape
+    lengths = jnp.linalg.norm(loadings, axis=1, keepdims=True)
+    weighted = loadings * reciprocal(lengths) if normalize else loadings
+    shape, dtype = (n_starts * count, count), loadings.dtype
+    draws = noise(shape, dtype) if key is None else jax.random.normal(key, shape, dtype)
+    starts = jax.vmap(lapack.orthonormal)(draws.reshape(n_starts, count, count))
+    starts = starts.at[0].set(jnp.eye(count, dtype=dtype))
+    squares = jnp.sum(weighted**2, axis=1)
+    if method == "geomin":
+        return _minimise(_geomin, jnp.sum(squares + _GEOMIN_OFFSET), weighted, starts, True)
+    kappa = {"varimax": 1, "promax": 1, "equamax": count / 2}.get(method, 0) / n_variables
+    size = jnp.maximum(jnp.sum(squares**2), jnp.finfo(dtype).tiny)
+    matrix, converged = _minimise(
+        partial(_crawford_ferguson, kappa), size, weighted, starts, method == "oblimin"
+    )
+    return _promax(loadings, matrix) if method == "promax" else matrix, converged
+
+
+@partial(jax.jit, static_argnames=("method", "normalize", "n_starts"))
+def rotate(
+    loadings: ArrayLike,
+    *,
+    method: str | None = "varimax",
+    normalize: bool | None = None,
+    n_starts: int = 10,
+    key: Array | None = None,
+) -> Rotation:
+    """Rotate the loadings (d, k) of uncorrelated factors.
+
+    Parameters
+    ----------
+    method : {"varimax", "quartimax", "equamax", "promax", "oblimin", "geomin"} or None
+        The last three let the factors correlate. "oblimin" is direct quartimin, "geomin" has
+        offset 0.01 and "promax" power 4. None only sorts and signs.
+    normalize : bool, optional
+        Kaiser normalisation: give every variable the same length while rotating. As in R, the
+        default is to do so for "varimax" and "promax" only.
+    n_starts : int
+        The first start is the identity. ``key`` draws the others; there is a fixed default.
+    """
+    loadings = as_table(loadings)
+    loadings = loadings.astype(working_dtype(loadings.dtype))
+    if method not in (None, *METHODS) or n_starts < 1:
+        raise ValueError(
+            f"method must be None or one of {METHODS} and n_starts positive, "
+            f"got {method!r} and {n_starts}."
+        )
+    status = flag(~jnp.isfinite(loadings), Status.NON_FINITE)
+    matrix = identity = jnp.eye(loadings.shape[1], dtype=loadings.dtype)
+    if method is not None and loadings.shape[1] > 1:
+        normalize = method in ("varimax", "promax") if normalize is None else normalize
+        matrix, converged = _search(loadings, method, normalize, n_starts, key)
+        status = unless_fatal(status, flag(~converged, Status.NOT_CONVERGED))
+
+    oblique = method in METHODS[3:]
+    pattern = matmul(loadings, _dual(matrix) if oblique else matrix)
+    variance = jnp.sum(pattern * matmul(loadings, matrix), axis=0)
+    order = jnp.argsort(-variance)
+    sign = eigen.signs(pattern.T, eps(loadings.dtype))
+    pattern, matrix = (pattern * sign)[:, order], (matrix * sign)[:, order]
+    correlation = matmul(matrix.T, matrix) if oblique else identity
+    return spoil(Rotation(pattern, matrix, correlation, variance[order], status), status)

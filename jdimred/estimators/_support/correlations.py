@@ -1,0 +1,168 @@
+"""What the estimators that work on correlations share: their messages, and matrices as input."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jdimred._numerics import hardware
+from jdimred._numerics.rows import as_rows
+from jdimred._runtime import single
+from jdimred._runtime.placement import FLOAT64
+from jdimred._runtime.single import Dataset, Job
+from jdimred.core import Status, correlation, diagnostics
+from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support.base import Estimator
+
+_LEAST_NAMED_WEIGHT = 0.3
+
+
+def _present(data: Dataset) -> np.ndarray:
+    x = np.asarray(data.x, np.float64)
+    return x if data.weights is None else x[data.weights != 0]
+
+
+def _varies(x: np.ndarray) -> np.ndarray:
+    return np.fmax.reduce(x, initial=-np.inf) > np.fmin.reduce(x, initial=np.inf)
+
+
+def _unpaired(x: np.ndarray) -> list[int]:
+    """The first two columns of which one is constant on the rows that have the other."""
+    varies = _varies(x)
+    for first in np.flatnonzero(varies):
+        lost = varies & ~_varies(x[~np.isnan(x[:, first])])
+        if lost.any():
+            return sorted([int(first), int(lost.argmax())])
+    return []
+
+
+def dependence(source: correlation.Correlation, names: messages.Names) -> str:
+    """Why a correlation matrix is not positive definite."""
+    if source.n_samples.item() <= len(source.matrix):
+        return "There are no more rows than columns"
+    dependent = np.flatnonzero(np.isinf(single.derive(diagnostics.vif, source)))
+    values, vectors = np.linalg.eigh(np.asarray(source.matrix))
+    if values[0] > -(source.data_eps**0.5) and dependent.size:
+        return f"There is an exact linear dependence in {messages.columns(dependent, names)}"
+    weights = np.abs(vectors[:, 0])
+    most = np.argsort(-weights)[: np.sum(weights > _LEAST_NAMED_WEIGHT * weights.max())]
+    return (
+        f"The matrix is not positive definite: it has the eigenvalue {values[0]:.3g}, "
+        f"mostly from {messages.columns(most, names)}"
+    )
+
+
+class OnCorrelations(Estimator):
+    """An estimator that reads rows only through their correlations."""
+
+    missing: str | None
+
+    def _is_pairwise_complete(self) -> bool:
+        return inputs.choice("missing", self.missing, (None, "pairwise")) is not None
+
+    def _gaps(self) -> str | None:
+        return None if self.missing else "For gaps, missing='pairwise' uses every cell there is. "
+
+    def _failure(self, status: int, data: Dataset, names: Any) -> str:
+        if status & Status.CONSTANT_COLUMN:
+            constant = messages.columns(np.flatnonzero(~_varies(_present(data))), names)
+            return f"Nothing varies in {constant}, so there are no correlations. Drop it."
+        if status & Status.TOO_FEW_PAIRS:
+            pair = messages.columns(_unpaired(_present(data)), names)
+            return f"Too few rows have both {pair} to give them a correlation. Drop one."
+        return super()._failure(status, data, names)
+
+    def _cautions(self, model: Any, data: Dataset, names: Any) -> list[messages.Caution]:
+        found = super()._cautions(model, data, names)
+        if int(model.status) & Status.SMOOTHED:
+            text = (
+                "The pairwise correlations had negative eigenvalues and were smoothed, "
+                f"which moved none by more than {model.smoothing.item():.3g}."
+            )
+            found.append((UserWarning, text))
+        return found
+
+    def _correlation(self, data: Dataset) -> correlation.Correlation:
+        """The correlations of ``data`` once more, to explain what is wrong with them."""
+        with warnings.catch_warnings(action="ignore"):
+            return Correlations(self.missing).fit(np.asarray(data.x), None, data.weights).model_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing is not None
+        return tags
+
+
+class FromMatrix(OnCorrelations):
+    """Takes the matrix itself as its table, and the number of samples as each row's weight."""
+
+    _fit_matrix: Any
+
+    def _job(self, n_rows: int, n_features: int, n_classes: int, steps: int | None = 1) -> Job:
+        job = super()._job(n_rows, n_features, n_classes, None)
+        settings = {name: value for name, value in job.settings.items() if name != "pairwise"}
+        return dataclasses.replace(
+            job, fit=self._fit_matrix, settings=settings, shiftable=False, width=n_rows
+        )
+
+    def _check_size(self, n_rows: int, n_features: int) -> None:
+        if n_rows != n_features:
+            shape = (n_rows, n_features)
+            raise ValueError(f"A correlation matrix must be square, got shape {shape}.")
+        super()._check_size(n_rows, n_features)
+
+    def _correlation(self, data: Dataset) -> correlation.Correlation:
+        return MatrixCorrelations().fit(np.asarray(data.x), None, data.weights).model_
+
+    def _failure(self, status: int, data: Dataset, names: Any) -> str:
+        matrix = np.asarray(data.x, np.float64)
+        if status & Status.NON_FINITE:
+            gappy = np.flatnonzero(~np.isfinite(matrix).all(axis=0))
+            return f"The matrix holds NaN or infinity in {messages.columns(gappy, names)}."
+        if status & Status.NOT_CORRELATIONS:
+            scale = np.sqrt(np.diagonal(matrix).clip(0))
+            safe = np.where(scale > 0, scale, np.inf)
+            scaled = jnp.asarray(matrix / safe / safe[:, None])
+            wrong = np.asarray(correlation.not_correlations(scaled, jnp.asarray(scale > 0)))
+            row, column = np.argwhere(wrong)[0]
+            return (
+                "This is not a correlation or covariance matrix, which is symmetric, has a "
+                "positive diagonal and no correlation beyond 1: see "
+                f"{messages.columns(sorted({row, column}), names)}, with {matrix[row, column]:g}."
+            )
+        if status & Status.NOT_POSITIVE_DEFINITE:
+            reason = dependence(self._correlation(data), names)
+            return f"{reason}. Such a matrix has no likelihood; method='minres' can fit it."
+        return "n_samples must be a number above 1."
+
+
+def matrix_fit(function: Any) -> Any:
+    """``function(matrix, n_samples)`` in the form of a fit to weighted rows."""
+
+    def fit(x: Any, weights: Any = None, **settings: Any) -> Any:
+        rows = as_rows(x, None, weights)
+        return function(rows.whole().astype(rows.source_dtype), rows.weights[0], **settings)
+
+    return fit
+
+
+class Correlations(OnCorrelations):
+    """A correlation matrix, in float64 where the device has it: its uses all invert it."""
+
+    _core = correlation
+
+    def __init__(self, missing: str | None = None):
+        self.missing = missing
+
+    def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
+        dtype = FLOAT64 if hardware.has_float64() else None
+        return {"pairwise": self._is_pairwise_complete(), "dtype": dtype}
+
+    def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        return n_features
+
+
+class MatrixCorrelations(FromMatrix, Correlations):
+    _fit_matrix = staticmethod(matrix_fit(correlation.from_matrix))

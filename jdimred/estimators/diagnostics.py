@@ -1,0 +1,137 @@
+"""Checks to make before a factor analysis, of a table or of its correlation matrix.
+
+Each takes a table ``x`` (n, d), with ``sample_weight`` and ``missing`` as in `FactorAnalysis`,
+or else ``correlation``, a correlation or covariance matrix (d, d).
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jdimred._runtime import placement, single
+from jdimred._runtime.placement import AnyArray
+from jdimred.core import diagnostics
+from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support.correlations import Correlations, MatrixCorrelations, dependence
+
+# Stands in for the number of rows behind a matrix, where the answer does not depend on it.
+_MANY = 1e9
+
+
+class KMO(NamedTuple):
+    overall: float
+    per_variable: AnyArray
+
+
+class Sphericity(NamedTuple):
+    chi_square: float
+    dof: int
+    p_value: float
+
+
+class ParallelAnalysis(NamedTuple):
+    """``n_components`` counts the leading ``eigenvalues`` that exceed their ``thresholds``."""
+
+    n_components: int
+    eigenvalues: np.ndarray
+    thresholds: np.ndarray
+    simulated: np.ndarray
+
+
+def _fitted(x: Any, correlation: Any, n_samples: Any, weights: Any, missing: Any) -> Correlations:
+    if (x is None) == (correlation is None):
+        raise ValueError("Give either a table x or a correlation matrix.")
+    if x is not None:
+        return Correlations(missing).fit(x, sample_weight=weights)
+    return MatrixCorrelations().fit(correlation, None, inputs.real("n_samples", n_samples, 2))
+
+
+def _require(fitted: Correlations, result: Any, what: str) -> None:
+    """Refuse a result that constant or dependent columns left undefined."""
+    names = getattr(fitted, "feature_names_in_", None)
+    constant = np.flatnonzero(np.asarray(fitted.model_.scale) == 0)
+    if constant.size:
+        raise ValueError(f"Nothing varies in {messages.columns(constant, names)}. Drop it.")
+    if fitted.n_features_in_ < 2:
+        raise ValueError(f"{what} needs at least 2 columns.")
+    if np.isnan(np.asarray(result)).any():
+        raise ValueError(f"{dependence(fitted.model_, names)}, so {what} is not defined.")
+
+
+def vif(
+    x: Any = None, *, correlation: Any = None, sample_weight: Any = None, missing: str | None = None
+) -> AnyArray:
+    """Each column's variance inflation factor ``1 / (1 - R^2)`` on all the others, (d,).
+
+    It is infinite for a constant column, and for those that take part in an exact dependence.
+    """
+    fitted = _fitted(x, correlation, _MANY, sample_weight, missing)
+    found = single.derive(diagnostics.vif, fitted.model_)
+    if np.isnan(np.asarray(found)).any():
+        _require(fitted, found, "the variance inflation")
+    return placement.cast(found, fitted._dtype)
+
+
+def kmo(
+    x: Any = None, *, correlation: Any = None, sample_weight: Any = None, missing: str | None = None
+) -> KMO:
+    """The Kaiser-Meyer-Olkin measure of sampling adequacy, from 0 to 1."""
+    fitted = _fitted(x, correlation, _MANY, sample_weight, missing)
+    overall, each = single.derive(diagnostics.kmo, fitted.model_)
+    _require(fitted, overall, "the KMO measure")
+    return KMO(overall.item(), placement.cast(each, fitted._dtype))
+
+
+def bartlett_sphericity(
+    x: Any = None,
+    *,
+    correlation: Any = None,
+    n_samples: float | None = None,
+    sample_weight: Any = None,
+    missing: str | None = None,
+) -> Sphericity:
+    """Bartlett's test of the hypothesis that no columns are correlated."""
+    fitted = _fitted(x, correlation, n_samples, sample_weight, missing)
+    statistic, dof, p_value = single.derive(diagnostics.bartlett_sphericity, fitted.model_)
+    _require(fitted, statistic, "Bartlett's test")
+    return Sphericity(statistic.item(), int(dof.item()), p_value.item())
+
+
+def parallel_analysis(
+    x: Any = None,
+    *,
+    kind: str = "components",
+    n_replicates: int = 200,
+    quantile: float = 0.95,
+    random_state: Any = None,
+    correlation: Any = None,
+    n_samples: float | None = None,
+    sample_weight: Any = None,
+    missing: str | None = None,
+) -> ParallelAnalysis:
+    """Horn's parallel analysis: keep what stands above the eigenvalues of pure noise.
+
+    Parameters
+    ----------
+    kind : {"components", "factors"}
+        For "factors" the diagonal holds squared multiple correlations.
+    quantile : float
+        Of the simulated eigenvalues, which an eigenvalue must exceed.
+    random_state : int or RandomState, optional
+        None is a fixed draw.
+    """
+    fitted = _fitted(x, correlation, n_samples, sample_weight, missing)
+    settings = {
+        "key": inputs.key(random_state),
+        "n_samples": max(round(fitted.model_.n_samples.item()), 2),
+        "n_replicates": inputs.count("n_replicates", n_replicates),
+        "factors": inputs.choice("kind", kind, ("components", "factors")) == "factors",
+    }
+    level = inputs.real("quantile", quantile, 0, 1)
+    found = single.derive(diagnostics.parallel_analysis, fitted.model_, settings=settings)
+    observed, simulated = placement.cast(placement.to_host(found), fitted._dtype)
+    _require(fitted, observed, "parallel analysis")
+    thresholds = np.quantile(simulated, level, axis=0)
+    return ParallelAnalysis(
+        int(np.cumprod(observed > thresholds).sum()), observed, thresholds, simulated
+    )
