@@ -77,6 +77,16 @@ def test_gaps_are_filled_and_reported(lda_of):
     assert "149 rows, 4 columns" in output
 
 
+def test_a_total_and_a_footnote_are_not_observations(tmp_path):
+    path = tmp_path / "arrests.csv"
+    path.write_text(
+        data_file("usarrests.csv").read_text() + "All,389.4,8538,3277,1061.6\nSource: FBI\n"
+    )
+    output = run("pca", path).output
+    assert "total of the others: line 52" in output
+    assert output.split("Axis")[1] == run("pca", "usarrests").output.split("Axis")[1]
+
+
 def test_names_are_not_read_as_markup(lda_of):
     assert "[/red]:cat:" in lda_of(IRIS.replace("setosa", "[/red]:cat:")).output
 
@@ -93,6 +103,7 @@ def test_names_are_not_read_as_markup(lda_of):
         (IRIS.split("\n", 1)[1], "row of column names"),
         (IRIS.split("\n", 1)[0], "no rows"),
         (IRIS.encode("utf-16"), "not UTF-8"),
+        (IRIS.replace("setosa", "Setosa", 1), "Line 2.*'Setosa' is another spelling"),
         ("", "no columns"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "bytes",

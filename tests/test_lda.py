@@ -21,7 +21,7 @@ def textbook(x, y):
 
 @pytest.mark.parametrize(
     ("shape", "shrinkage"),
-    [((60, 5, 3), 0), ((60, 5, 3), 0.4), ((20, 50, 4), 0.4), ((60, 2, 7), 0)],
+    [((60, 5, 3), 0), ((60, 5, 3), 0.4), ((20, 50, 4), 0.4), ((60, 2, 7), 0), ((200, 6, 20), 0)],
 )
 def test_equals_the_textbook(shape, shrinkage, rng):
     x, y = labelled(rng, *shape)

@@ -52,7 +52,10 @@ def everything(method, x, y, weights):
     given = {"model": model, "x": x, "z": method.module.transform(model, x)}
     results = [model]
     for name, function in vars(method.module).items():
-        own = getattr(function, "__module__", None) == method.module.__name__
+        own = getattr(function, "__module__", None) in (
+            method.module.__name__,
+            "jdimred.core._bayes",
+        )
         if not own or not hasattr(function, "lower") or name.startswith("_") or name == "fit":
             continue
         settings = {"n_components": 2} if method.module is core.factor else {}

@@ -36,9 +36,13 @@ class Window:
     by_column: bool = field(metadata={"static": True})
 
     def table(self) -> Array:
-        size = self.shape[0] * self.shape[1]
-        cells = lax.dynamic_slice(self.cells, (self.lead,), (size,), allow_negative_indices=False)
-        return cells.reshape(self.shape[::-1]).T if self.by_column else cells.reshape(self.shape)
+        n_rows, n_features = self.shape
+        if self.by_column:
+            return self.cells.reshape(n_features, -1)[:, :n_rows].T
+        run = lax.dynamic_slice_in_dim(
+            self.cells, self.lead, n_rows * n_features, allow_negative_indices=False
+        )
+        return run.reshape(self.shape)
 
 
 def window_rows(x: np.ndarray, width: int = 0) -> int:
@@ -71,12 +75,15 @@ def _window(x: np.ndarray, start: int, size: int) -> Window:
         if lead <= first and first - lead + length + slack <= x.size:
             run = x.reshape(-1)[first - lead : first - lead + length + slack]
             return Window(run, np.int32(lead), shape, False)
-    # A DataFrame's cells lie by column. Copy them so, and let the device transpose.
-    by_column = abs(x.strides[0]) < abs(x.strides[1])
-    part = x[start : start + size].T if by_column else x[start : start + size]
+    part = x[start : start + size]
+    if abs(x.strides[0]) < abs(x.strides[1]):
+        # A DataFrame's cells lie by column. Copy them so, and let the device transpose. Columns
+        # a power of two apart would all compete for the same cache lines.
+        columns = buckets.padded(part.T, (x.shape[1], size + slack))
+        return Window(columns.reshape(-1), np.int32(0), shape, True)
     run = aligned_empty((length + slack,), dtype)
-    run[:length].reshape(part.shape)[...] = part
-    return Window(run, np.int32(0), shape, by_column)
+    run[:length].reshape(shape)[...] = part
+    return Window(run, np.int32(0), shape, False)
 
 
 def _tile(window: Window, weights: Array, labels: Array) -> Tile:

@@ -15,13 +15,18 @@ _MOST_AXES = 5
 _PREFIXES = {"PCA": "PC", "LDA": "LD", "GDA": "GD"}
 
 
+def _printable(text: Any) -> str:
+    """Text from a file, with control characters shown rather than obeyed."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def _grid(heading: str, names: Sequence[Any], columns: dict[str, Any], form: str) -> Grid:
     grid = Grid(box=box.SIMPLE_HEAD)
     grid.add_column(heading, overflow="fold")
     for title in columns:
         grid.add_column(title, justify="right")
     for row, name in enumerate(names[:_MOST_ROWS]):
-        grid.add_row(str(name), *(format(values[row], form) for values in columns.values()))
+        grid.add_row(_printable(name), *(format(values[row], form) for values in columns.values()))
     if len(names) > _MOST_ROWS:
         grid.add_row(f"and {len(names) - _MOST_ROWS} more")
     return grid
@@ -45,7 +50,7 @@ def show(method: str, model: Any, table: Table, cautions: list[str]) -> None:
     classes = "" if method == "PCA" else f", {len(model.classes_)} classes"
     console.print(f"{method} of {n_rows} rows, {n_columns} columns{classes}")
     for note in table.notes + cautions:
-        console.print(note, soft_wrap=True)
+        console.print(_printable(note), soft_wrap=True)
     if getattr(model, "shrinkage_", 0):
         console.print(f"Few rows for so many columns: estimated shrinkage {model.shrinkage_:.3f}")
 

@@ -19,6 +19,10 @@ from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, as_table, map
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred.core import moments
+from jdimred.core._bayes import decision_function as decision_function
+from jdimred.core._bayes import predict as predict
+from jdimred.core._bayes import predict_log_proba as predict_log_proba
+from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
 from jdimred.core._solvers import discriminant, kernel_axes, kernels
 from jdimred.core._solvers.discriminant import Classes
@@ -75,6 +79,20 @@ class GDAModel:
     @property
     def gamma(self) -> Array:
         return self.kernel.gamma
+
+    def scores(self, tile: Array, count: int | None = None) -> Array:
+        values = tile = tile.astype(jnp.result_type(tile, self.dual_coef))
+        if self.kernel.form != "precomputed":
+            prepared = self.kernel.prepare(tile, self.origin)
+            values = self.kernel(prepared, self.basis.astype(tile.dtype))
+        # An infinite cell can give a finite kernel, which must not pass for a result.
+        finite = jnp.all(jnp.isfinite(tile), axis=1, keepdims=True)
+        z = inner(values - self.kernel_means, self.dual_coef[:, :count].T)
+        return jnp.where(finite, z, jnp.nan)
+
+    def spherical(self) -> tuple[Callable[[Array], Array], Array, tuple[int, int]]:
+        spread, widths = self.held_out_std, (self.origin.shape[0], len(self.basis))
+        return lambda tile: self.scores(tile) / spread, self.held_out_centroids / spread, widths
 
 
 def _on_new_rows(
@@ -214,53 +232,8 @@ def fit(
     return _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
 
 
-def _project(model: GDAModel, x: ArrayLike, then: Callable[[Array], Array], count: int) -> Array:
-    kernel, axes = model.kernel, model.dual_coef[:, :count].T
-
-    def scores(tile: Array) -> Array:
-        values = tile = tile.astype(jnp.result_type(tile, axes))
-        if kernel.form != "precomputed":
-            values = kernel(kernel.prepare(tile, model.origin), model.basis.astype(tile.dtype))
-        # An infinite cell can give a finite kernel, which must not pass for a result.
-        finite = jnp.all(jnp.isfinite(tile), axis=1, keepdims=True)
-        return then(jnp.where(finite, inner(values - model.kernel_means, axes), jnp.nan))
-
-    x = as_table(x, model.origin.shape[0])
-    return map_rows(scores, x, max(axes.shape[1], model.centroids.size))
-
-
-def _classify(model: GDAModel, x: ArrayLike, rule: Callable[..., Array]) -> Array:
-    count = model.dual_coef.shape[1]
-    spread = model.held_out_std
-    centroids = model.held_out_centroids / spread
-    return _project(model, x, lambda z: rule(z / spread, centroids, model.priors), count)
-
-
 @jax.jit
 def transform(model: GDAModel, x: ArrayLike) -> Array:
     """The scores (n, n_components) of rows, or of their kernel with the training rows."""
-    return _project(model, x, lambda z: z, model.n_components)
-
-
-@jax.jit
-def decision_function(model: GDAModel, x: ArrayLike) -> Array:
-    """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
-    return _classify(model, x, discriminant.decision)
-
-
-@jax.jit
-def predict_log_proba(model: GDAModel, x: ArrayLike) -> Array:
-    """The log posterior probabilities (n, K)."""
-    return _classify(model, x, discriminant.log_posterior)
-
-
-@jax.jit
-def predict_proba(model: GDAModel, x: ArrayLike) -> Array:
-    """The posterior probabilities (n, K)."""
-    return jnp.exp(predict_log_proba(model, x))
-
-
-@jax.jit
-def predict(model: GDAModel, x: ArrayLike) -> Array:
-    """The most probable class codes (n,); -1 for a row that is not finite."""
-    return _classify(model, x, discriminant.most_probable)
+    scores = partial(model.scores, count=model.n_components)
+    return map_rows(scores, as_table(x, model.origin.shape[0]), len(model.basis))

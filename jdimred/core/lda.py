@@ -18,6 +18,10 @@ from jdimred._numerics.products import inner, matmul, with_diagonal
 from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core._bayes import decision_function as decision_function
+from jdimred.core._bayes import predict as predict
+from jdimred.core._bayes import predict_log_proba as predict_log_proba
+from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
 from jdimred.core._solvers import discriminant, within_class
 from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
@@ -70,6 +74,12 @@ class LDAModel:
     rank: Array
     status: Array
     n_components: int = static()
+
+    def scores(self, tile: Array, count: int | None = None) -> Array:
+        return inner(tile - self.xbar, self.scalings[:, :count].T)
+
+    def spherical(self) -> tuple[Callable[[Array], Array], Array, tuple[int, int]]:
+        return self.scores, self.centroids, (self.xbar.shape[0], 0)
 
 
 def _structure(
@@ -200,45 +210,11 @@ def fit(
     return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink)
 
 
-def _project(model: LDAModel, x: ArrayLike, then: Callable[[Array], Array], count: int) -> Array:
-    axes = model.scalings[:, :count].T
-    x = as_table(x, axes.shape[1])
-    return map_rows(lambda tile: then(inner(tile - model.xbar, axes)), x, model.centroids.size)
-
-
-def _classify(model: LDAModel, x: ArrayLike, rule: Callable[..., Array]) -> Array:
-    count = model.scalings.shape[1]
-    return _project(model, x, lambda z: rule(z, model.centroids, model.priors), count)
-
-
 @jax.jit
 def transform(model: LDAModel, x: ArrayLike) -> Array:
     """The discriminant scores (n, n_components) of ``x`` (n, d)."""
-    return _project(model, x, lambda z: z, model.n_components)
-
-
-@jax.jit
-def decision_function(model: LDAModel, x: ArrayLike) -> Array:
-    """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
-    return _classify(model, x, discriminant.decision)
-
-
-@jax.jit
-def predict_log_proba(model: LDAModel, x: ArrayLike) -> Array:
-    """The log posterior probabilities (n, K)."""
-    return _classify(model, x, discriminant.log_posterior)
-
-
-@jax.jit
-def predict_proba(model: LDAModel, x: ArrayLike) -> Array:
-    """The posterior probabilities (n, K)."""
-    return jnp.exp(predict_log_proba(model, x))
-
-
-@jax.jit
-def predict(model: LDAModel, x: ArrayLike) -> Array:
-    """The most probable class codes (n,); -1 for a row that is not finite."""
-    return _classify(model, x, discriminant.most_probable)
+    scores = partial(model.scores, count=model.n_components)
+    return map_rows(scores, as_table(x, model.xbar.shape[0]))
 
 
 @jax.jit

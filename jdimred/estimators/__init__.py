@@ -10,18 +10,3 @@ from jdimred.estimators.scaler import StandardScaler
 
 LDA = LinearDiscriminantAnalysis
 GDA = GeneralizedDiscriminantAnalysis
-
-__all__ = [
-    "GDA",
-    "LDA",
-    "PCA",
-    "Batched",
-    "FactorAnalysis",
-    "GeneralizedDiscriminantAnalysis",
-    "LinearDiscriminantAnalysis",
-    "StandardScaler",
-    "bartlett_sphericity",
-    "kmo",
-    "parallel_analysis",
-    "vif",
-]

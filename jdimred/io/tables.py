@@ -81,6 +81,33 @@ def _require_header(frame: pd.DataFrame) -> None:
         raise ValueError("The first row holds numbers. Add a row of column names above it.")
 
 
+def _observations(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """The table without rows that hold no number, such as footnotes, or that total the others."""
+    numbers, notes = frame.select_dtypes("number").dropna(axis=1, how="all"), []
+    empty = numbers.isna().all(axis=1) & (frame.notna().sum(axis=1) <= frame.shape[1] // 2)
+    if numbers.shape[1] and empty.any():
+        notes.append(f"Left out, for want of any number: {empty.sum()} row(s)")
+        frame, numbers = frame[~empty], numbers[~empty]
+    last = numbers.iloc[-1:].dropna(axis=1).to_numpy()
+    others = numbers.iloc[:-1].loc[:, numbers.iloc[-1:].notna().all()].sum().to_numpy()
+    if len(frame) > 3 and np.count_nonzero(last) > 1 and np.allclose(last, others, rtol=1e-4):
+        notes.append(f"Left out, as the total of the others: line {frame.index[-1]}")
+        frame = frame.iloc[:-1]
+    return frame, notes
+
+
+def _labels(column: pd.Series) -> np.ndarray:
+    column = column.convert_dtypes()
+    if column.dtype.kind not in "fiu":
+        column = column.astype(str).str.normalize("NFKC").str.strip()
+        # Single letters, as in genotypes, often do differ by case alone.
+        levels = column.value_counts().index.to_series().loc[lambda names: names.str.len() > 3]
+        stray = levels[levels.str.casefold().str.rstrip(".").duplicated()]
+        if len(stray):
+            raise _refuse(column[column.isin(stray)], "is another spelling of a commoner label")
+    return np.array(column.tolist())
+
+
 def load(source: str, label: str | None) -> Table:
     """Read a CSV file, or the bundled table of that name, and split off the ``label`` column."""
     path = Path(source)
@@ -93,7 +120,8 @@ def load(source: str, label: str | None) -> Table:
         raise ValueError(f"{source} is neither a file nor a bundled table ({', '.join(BUNDLED)}).")
     frame, separator = delimited.read(path)
     _require_header(frame)
-    labels, notes = None, []
+    frame, notes = _observations(frame)
+    labels = None
     if label is not None:
         if label not in frame:
             shown = ", ".join(frame.columns[:12]) + (", ..." if frame.shape[1] > 12 else "")
@@ -101,10 +129,7 @@ def load(source: str, label: str | None) -> Table:
         if unlabelled := int(frame[label].isna().sum()):
             notes.append(f"Left out, for want of a label: {unlabelled} row(s)")
         frame = frame.dropna(subset=label)
-        column = frame.pop(label).convert_dtypes()
-        labels = np.array(
-            (column if column.dtype.kind in "fiu" else column.astype(str).str.strip()).tolist()
-        )
+        labels = _labels(frame.pop(label))
 
     parts, steps = [], {}
     for name, column in frame.items():

@@ -1,8 +1,7 @@
-"""What linear and kernel discriminant analysis share: priors, Fisher's axes and Bayes' rule."""
+"""What linear and kernel discriminant analysis share: priors and Fisher's axes."""
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -97,30 +96,3 @@ def ratios(axes: Axes, classes: Classes) -> tuple[Array, Array]:
     """Between- over within-class scatter on each axis, and each axis's share of their sum."""
     values = axes.between_variance
     return values * jnp.sum(classes.counts) / classes.divisor, values * reciprocal(jnp.sum(values))
-
-
-def log_joint(z: Array, centroids: Array, priors: Array) -> Array:
-    """``log prior - |z - centroid|^2 / 2``, (n, K): the log posterior, up to a constant a row.
-
-    Distances, unlike the linear form, lose nothing between near classes when a third is far.
-    """
-    log_priors = jnp.where(priors == 0, -jnp.inf, jnp.log(jnp.where(priors == 0, 1, priors)))
-    return log_priors - jnp.sum((z[:, None, :] - centroids) ** 2, axis=2) / 2
-
-
-def decision(z: Array, centroids: Array, priors: Array) -> Array:
-    """``z' centroid - |centroid|^2 / 2 + log prior``, (n, K), or the log odds (n,) of two."""
-    joint = log_joint(z, centroids, priors)
-    if joint.shape[1] == 2:
-        return joint[:, 1] - joint[:, 0]
-    return joint + jnp.sum(z**2, axis=1, keepdims=True) / 2
-
-
-def log_posterior(z: Array, centroids: Array, priors: Array) -> Array:
-    return jax.nn.log_softmax(log_joint(z, centroids, priors), axis=1)
-
-
-def most_probable(z: Array, centroids: Array, priors: Array) -> Array:
-    """Class codes (n,), and -1 for a row or a model that is not finite."""
-    best = jnp.argmax(log_joint(z, centroids, priors), axis=1).astype(jnp.int32)
-    return jnp.where(jnp.all(jnp.isfinite(z), axis=1), best, -1)

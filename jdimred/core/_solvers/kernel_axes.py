@@ -50,9 +50,9 @@ def _panels_times(panels: list[Array], rows: Array) -> Array:
     """``rows @ K`` for the symmetric K whose lower panels these are."""
     product = jnp.zeros_like(rows)
     for span, panel in zip(cholesky.panel_spans(rows.shape[1]), panels, strict=True):
-        below = panel[span.stop - span.start :]
+        mirrored = inner(rows[:, span], panel)[:, span.stop - span.start :]
         product = product.at[:, span].add(matmul(rows[:, span.start :], panel))
-        product = product.at[:, span.stop :].add(inner(rows[:, span], below))
+        product = product.at[:, span.stop :].add(mirrored)
     return product
 
 

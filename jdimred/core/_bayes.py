@@ -1,0 +1,91 @@
+"""Bayes' rule for spherical classes on discriminant axes: the classifier of LDA and of GDA."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdimred._numerics.products import inner
+from jdimred._numerics.rows import as_table, map_rows
+
+_FEW_CLASSES = 16
+
+
+class Classifier(Protocol):
+    @property
+    def priors(self) -> Array: ...
+
+    def spherical(self) -> tuple[Callable[[Array], Array], Array, tuple[int, int]]:
+        """A map from rows to where classes have unit variance, and the class means there.
+
+        Last come the columns that the map takes, and the widest array that it makes.
+        """
+
+
+def _half_squares(a: Array, b: Array) -> Array:
+    return jnp.sum((a[:, None, :] - b) ** 2, axis=2) / 2
+
+
+def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Array]) -> Array:
+    """``rule(z, log prior - |z - centroid|^2 / 2)``, tile by tile.
+
+    Distances, unlike the linear form, lose nothing between near classes when a third is far.
+    """
+    project, centroids, (n_features, width) = model.spherical()
+    x, absent = as_table(x, n_features), model.priors == 0
+    log_priors = jnp.where(absent, -jnp.inf, jnp.log(jnp.where(absent, 1, model.priors)))
+    many = _FEW_CLASSES < len(centroids) < len(x) / 2
+    apart = _half_squares(centroids, centroids) if many else None
+
+    def of_tile(tile: Array) -> Array:
+        z = project(tile)
+        if apart is None:
+            return rule(z, log_priors - _half_squares(z, centroids))
+        # Products are far faster, and as accurate once taken from the nearest centroid.
+        nearest = jnp.argmax(inner(z, centroids) - jnp.sum(centroids**2, axis=1) / 2, axis=1)
+        offset = z - centroids[nearest]
+        own = jnp.sum(offset * (centroids[nearest] + offset / 2), axis=1, keepdims=True)
+        return rule(z, log_priors + inner(offset, centroids) - own - apart[nearest])
+
+    return map_rows(of_tile, x, max(width, len(centroids) if many else centroids.size))
+
+
+@jax.jit
+def decision_function(model: Classifier, x: ArrayLike) -> Array:
+    """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second.
+
+    For scores z they are ``z' centroid - |centroid|^2 / 2 + log prior``.
+    """
+
+    def discriminants(z: Array, joint: Array) -> Array:
+        if joint.shape[1] == 2:
+            return joint[:, 1] - joint[:, 0]
+        return joint + jnp.sum(z**2, axis=1, keepdims=True) / 2
+
+    return _classify(model, x, discriminants)
+
+
+@jax.jit
+def predict_log_proba(model: Classifier, x: ArrayLike) -> Array:
+    """The log posterior probabilities (n, K)."""
+    return _classify(model, x, lambda z, joint: jax.nn.log_softmax(joint, axis=1))
+
+
+@jax.jit
+def predict_proba(model: Classifier, x: ArrayLike) -> Array:
+    """The posterior probabilities (n, K)."""
+    return jnp.exp(predict_log_proba(model, x))
+
+
+@jax.jit
+def predict(model: Classifier, x: ArrayLike) -> Array:
+    """The most probable class codes (n,); -1 for a row or a model that is not finite."""
+
+    def most_probable(z: Array, joint: Array) -> Array:
+        best = jnp.argmax(joint, axis=1).astype(jnp.int32)
+        return jnp.where(jnp.isfinite(jnp.max(joint, axis=1) + 0 * jnp.sum(z, axis=1)), best, -1)
+
+    return _classify(model, x, most_probable)
