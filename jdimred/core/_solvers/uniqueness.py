@@ -140,7 +140,8 @@ class Profile(NamedTuple):
         step = step / jnp.maximum(jnp.max(jnp.abs(step)) / _LONGEST_STEP, 1)
         distance = jnp.max(jnp.abs(jnp.exp(_within_bounds(position - step)) - psi))
         # Along directions that the model does not identify, rounding alone makes a long step.
-        settled = jnp.all(jnp.abs(gradient * free) * psi <= 4 * self.n_factors * eps(psi.dtype))
+        flat = max(4 * self.n_factors * eps(psi.dtype), 1e-10)
+        settled = jnp.all(jnp.abs(gradient * free) * psi <= flat)
         distance = jnp.where(settled, 0, distance)
         return descent.Point(
             value, gradient * free, step, distance, noise, pairs.first(self.n_factors)
