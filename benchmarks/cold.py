@@ -10,7 +10,7 @@ def main(case_name, contender_name, x_path, y_path):
     x, y = np.load(x_path), np.load(y_path)
     start = time.perf_counter()
     from benchmarks import by_hand
-    from benchmarks.cases import CASES
+    from benchmarks.catalogue import CASES
 
     case = next(case for case in CASES if case.name == case_name)
     gpu = by_hand.gpu_libraries() if contender_name.startswith(("PyTorch", "CuPy")) else []

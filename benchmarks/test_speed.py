@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from benchmarks import by_hand
-from benchmarks.cases import CASES, OURS
+from benchmarks.cases import OURS
+from benchmarks.catalogue import CASES
 from benchmarks.report import Timing
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -28,9 +29,7 @@ def pytest_generate_tests(metafunc):
             for dtype in ("float32", "float64")
             for place in (("host", "device") if gpu else ("host",))
             for one in case.contenders(gpu)
-            if one.group in (OURS, "GPU")
-            or not gpu
-            or (case.name.startswith("factors") and place == "host")
+            if one.group in (OURS, "GPU") or not gpu
         ],
     )
 

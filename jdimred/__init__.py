@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         parallel_analysis,
         vif,
     )
+    from jdimred.experiments import bootstrap, cross_validate, permutation_test
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,8 +35,11 @@ __all__ = [
     "LinearDiscriminantAnalysis",
     "StandardScaler",
     "bartlett_sphericity",
+    "bootstrap",
+    "cross_validate",
     "kmo",
     "parallel_analysis",
+    "permutation_test",
     "vif",
 ]
 
@@ -43,6 +47,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "core":
         return import_module("jdimred.core")
+    if name in ("bootstrap", "cross_validate", "permutation_test"):
+        return getattr(import_module("jdimred.experiments"), name)
     if name in __all__:
         return getattr(import_module("jdimred.estimators"), name)
     raise AttributeError(f"module 'jdimred' has no attribute {name!r}")

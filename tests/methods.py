@@ -12,7 +12,6 @@ class Method:
     static: dict = field(default_factory=dict)
     real: dict = field(default_factory=dict)
     shape: tuple = (40, 5)
-    differentiable: bool = True
 
     def fit(self, x, y, weights=None, **real):
         data = (x, y) if "n_classes" in self.static else (x,)
@@ -41,7 +40,7 @@ METHODS = {
     "gda": Method(gda, _CLASSES, {"ridge": 0.2}),
     "gda-poly": Method(gda, _CLASSES | {"kernel": "poly"}, {"gamma": 0.02}),
     "gda-landmarks": Method(gda, _CLASSES | {"n_landmarks": 10}, {"gamma": 0.05}),
-    "factor": Method(factor, _FACTORS | {"rotation": "oblimin"}, {"tol": 1e-10}, (60, 12), False),
-    "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {}, (20, 130), False),
-    "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {}, (60, 12), False),
+    "factor": Method(factor, _FACTORS | {"rotation": "oblimin"}, {"tol": 1e-10}, (60, 12)),
+    "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {}, (20, 130)),
+    "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {}, (60, 12)),
 }

@@ -13,8 +13,6 @@ from jdimred.core import FATAL, Status, factor, gda, lda, moments, pca, scaler
 from tests.helpers import ROOT, close, close_trees, labelled
 from tests.methods import METHODS
 
-_DIFFERENTIABLE = {name: method for name, method in METHODS.items() if method.differentiable}
-
 
 @pytest.fixture(params=METHODS)
 def method(request):
@@ -64,7 +62,6 @@ class TestInFloat64:
         method.fit(*data, weights, **{name: value / 2 for name, value in method.real.items()})
         assert not compilations
 
-    @pytest.mark.parametrize("method", _DIFFERENTIABLE.values(), ids=_DIFFERENTIABLE)
     def test_gradient_equals_finite_differences(self, method, data, rng):
         x, y = data
         weights = rng.uniform(1, 2, len(x))
@@ -163,6 +160,38 @@ def test_gradient_in_a_zero_weight_is_that_of_adding_the_row(rng):
 
     rise = variance(weights + 1e-7 * (weights == 0)) - variance(weights)
     close(jax.grad(variance)(weights)[0], rise / 1e-7, 1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    ("name", "setting"), [("lda-shrunk", "shrinkage"), ("gda", "ridge"), ("gda-landmarks", "gamma")]
+)
+def test_jvp_in_a_real_setting(name, setting, rng):
+    method, (x, y) = METHODS[name], labelled(rng, 40)
+
+    def scores(value):
+        return method.module.transform(method.fit(x, y, **{setting: value}), x)
+
+    at = method.real[setting]
+    close(jax.jvp(scores, (at,), (1.0,))[1], (scores(at + 1e-6) - scores(at - 1e-6)) / 2e-6, 1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    "name", ["pca", "pca-gram", "lda", "lda-wide", "gda", "gda-landmarks", "factor"]
+)
+def test_gradients_are_finite_with_padding_and_dependent_columns(name, rng):
+    method = METHODS[name]
+    x, y = labelled(rng, *method.shape)
+    x[:, 1], x[:, 2] = x[:, 0], x[:, 2] if name == "factor" else 1
+    padded, weights = x.copy(), np.arange(len(x)) >= 2
+    padded[0] = np.nan
+
+    def loss(table, weights):
+        return jnp.sum(method.module.transform(method.fit(table, y, weights), x) ** 3)
+
+    slopes = jax.jit(jax.grad(loss, (0, 1)))(padded, weights * 1.0)
+    assert all(np.isfinite(slope).all() and slope.any() for slope in slopes)
 
 
 def test_a_sweep_can_be_vmapped(rng):

@@ -77,12 +77,14 @@ def test_full_precision_no_float64_and_no_callback(name, platform):
     assert not faults(lambda *data: everything(method, *data), platform, x, y, weights)
 
 
-def test_rotations_and_diagnostics(platform):
+def test_rotations_diagnostics_and_folds(platform):
     def functions(x):
         found, checks = core.correlation.fit(x), core.diagnostics
         return (
             [core.rotation.rotate(x, method=method) for method in core.rotation.METHODS],
             [check(found) for check in (checks.vif, checks.kmo, checks.bartlett_sphericity)],
+            core.folds.lda_leave_one_out(x, jnp.arange(30) % 2, n_classes=2),
+            core.folds.without_each(jax.vmap(core.moments.fit)(x.reshape(3, 10, 3))),
             checks.parallel_analysis(found, jax.random.key(0), n_samples=30, factors=True),
         )
 

@@ -66,6 +66,7 @@ def test_equals_scikit_learn(n_components, whiten, rng):
     z = ours.fit_transform(x)
     close(z, theirs.fit_transform(x))
     close(ours.inverse_transform(z), theirs.inverse_transform(z))
+    close(ours.score_samples(x), decomposition.PCA(n_components).fit(x).score_samples(x))
     for name in ("singular_values_", "mean_", "noise_variance_", "n_components_", "n_samples_"):
         close(getattr(ours, name), getattr(theirs, name))
 

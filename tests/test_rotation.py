@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from scipy.linalg import expm
@@ -65,6 +66,17 @@ def test_a_factor_and_a_variable_without_loadings(method, loadings):
     loadings[:, 3], loadings[5] = 0, 0
     found = rotation.rotate(loadings, method=method)
     close(found.loadings @ found.factor_correlation @ found.loadings.T, loadings @ loadings.T, 1e-6)
+
+
+@pytest.mark.parametrize("method", ["promax", "geomin"])
+def test_gradient_equals_finite_differences(method, loadings, rng):
+    probe, step = rng.standard_normal((2, 24, 4))
+
+    def loss(given):
+        return (rotation.rotate(given, method=method).loadings * probe).sum()
+
+    rise = loss(loadings + 1e-4 * step) - loss(loadings - 1e-4 * step)
+    close(np.sum(jax.grad(loss)(loadings) * step), rise / 2e-4, 1e-4)
 
 
 def test_other_starts_leave_a_stationary_point():

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jdimred._numerics.scales import reciprocal
+from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
+from jdimred._numerics.scales import eps, reciprocal
 
 
 class Point(NamedTuple):
@@ -116,3 +118,27 @@ def descend(
     state = (start, start, unknown, optimizer.init(start), jnp.int32(0))
     _, position, point, _, count = lax.while_loop(unfinished, iterate, state)
     return position, point, count
+
+
+@jax.custom_jvp
+def differentiable(gradient: Partial, position: Array) -> Array:
+    """Return ``position``, with the derivative it has as a minimum where ``gradient`` is zero.
+
+    It is implicit, ``dx = -inv(Hessian) d gradient``, so the descent itself is never
+    differentiated. Directions in which the objective is flat do not move.
+    """
+    return position
+
+
+@differentiable.defjvp
+def _implicit_derivative(
+    primals: tuple[Partial, Array], tangents: tuple[Partial, Array]
+) -> tuple[Array, Array]:
+    gradient, position = primals[0], differentiable(*primals)
+    push = jax.jvp(lambda function: function(position), (gradient,), (tangents[0],))[1]
+
+    def hessian(row: Array) -> Array:
+        curvature = jax.jvp(gradient, (position,), (row.reshape(position.shape),))[1]
+        return curvature.reshape(row.shape) + eps(row.dtype) ** 0.75 * row
+
+    return position, -conjugate_gradients(hessian, push.reshape(1, -1)).reshape(position.shape)

@@ -60,7 +60,7 @@ def _gather(
     return out
 
 
-def _in_chunks(
+def in_chunks(
     compute: Callable[[np.ndarray], Any], n_members: int, member_bytes: int, on_device: bool
 ) -> Any:
     """Join ``compute(positions)`` over runs of equal length. The last repeats its end."""
@@ -126,7 +126,7 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
         return job.run(arguments, chunk_weights(indices), stacked=True)
 
     with placement.precision(dtype), single.on_device_of(first):
-        return _in_chunks(compute, len(members), job.cells * dtype.itemsize, on_device)
+        return in_chunks(compute, len(members), job.cells * dtype.itemsize, on_device)
 
 
 def apply(
@@ -163,4 +163,4 @@ def apply(
 
     with placement.precision(dtype, model_dtype), single.on_device_of(first):
         size = shape[0] * width * dtype.itemsize
-        return placement.cast(_in_chunks(compute, len(members), size, on_device), dtype)
+        return placement.cast(in_chunks(compute, len(members), size, on_device), dtype)

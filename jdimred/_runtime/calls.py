@@ -10,15 +10,18 @@ import numpy as np
 from jdimred._numerics import hardware
 
 Settings = dict[str, Any]
+Fixed = tuple[tuple[str, Any], ...]
 
 
-def _is_traced(value: object) -> bool:
-    return isinstance(value, float | np.ndarray | jax.Array)
+def split(settings: Settings) -> tuple[Fixed, Settings]:
+    """The settings that compile anew, and the floats and arrays, which are traced."""
+    traced = {k: v for k, v in settings.items() if isinstance(v, float | np.ndarray | jax.Array)}
+    return tuple(item for item in settings.items() if item[0] not in traced), traced
 
 
 def _invoke(
     function: Callable[..., Any],
-    fixed: tuple[tuple[str, Any], ...],
+    fixed: Fixed,
     stacked: bool,
     data: tuple[Any, ...],
     keyed_data: Settings,
@@ -63,13 +66,8 @@ def call(
     effort: int | None = None,
     **keyed_data: Any,
 ) -> Any:
-    """Call ``function``, mapped over the first axis of all data if ``stacked``.
-
-    Settings that are floats or arrays are traced; any other value compiles anew.
-    """
-    items = (settings or {}).items()
-    traced = {name: value for name, value in items if _is_traced(value)}
-    fixed = tuple((name, value) for name, value in items if name not in traced)
+    """Call ``function``, mapped over the first axis of all data if ``stacked``."""
+    fixed, traced = split(settings or {})
     inside_trace = isinstance(data[-1], jax.core.Tracer)
     invoke = _invoke if inside_trace else jit(_invoke, effort, static_argnums=(0, 1, 2))
     return invoke(function, fixed, stacked, data, keyed_data, traced)

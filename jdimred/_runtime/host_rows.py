@@ -38,7 +38,7 @@ class Window:
     def table(self) -> Array:
         n_rows, n_features = self.shape
         if self.by_column:
-            return self.cells.reshape(n_features, -1)[:, :n_rows].T
+            return jnp.reshape(self.cells, (n_features, -1))[:, :n_rows].T
         run = lax.dynamic_slice_in_dim(
             self.cells, self.lead, n_rows * n_features, allow_negative_indices=False
         )

@@ -6,7 +6,18 @@ if it holds NaN), and ``dtype``, the dtype to work in if not that of the data. B
 """
 
 from jdimred._numerics.status import FATAL, Status
-from jdimred.core import correlation, diagnostics, factor, gda, lda, moments, pca, rotation, scaler
+from jdimred.core import (
+    correlation,
+    diagnostics,
+    factor,
+    folds,
+    gda,
+    lda,
+    moments,
+    pca,
+    rotation,
+    scaler,
+)
 
 __all__ = [
     "FATAL",
@@ -14,6 +25,7 @@ __all__ = [
     "correlation",
     "diagnostics",
     "factor",
+    "folds",
     "gda",
     "lda",
     "moments",

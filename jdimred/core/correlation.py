@@ -117,7 +117,7 @@ def is_indefinite(matrix: Array, data_eps: float) -> Array:
 
 @jax.jit
 def _frame(extent: Array) -> tuple[Array, Array]:
-    low, high, totals, counts = extent
+    low, high, totals, counts = jax.lax.stop_gradient(extent)
     # Clipping makes a constant column's centre exact.
     centre = jnp.where(counts > 0, jnp.clip(totals * reciprocal(counts), low, high), 0)
     return centre, power_of_two(jnp.where(counts > 0, high - low, 0))

@@ -95,7 +95,7 @@ def _structure(
     return covariance.T * reciprocal(axis_std) * reciprocal(column_std)[:, None]
 
 
-@partial(jax.jit, static_argnames=("n_components", "always_shrink"))
+@partial(jax.jit, static_argnames=("n_components", "always_shrink", "sweep"))
 def _solve(
     moments: Moments,
     wide_rows: Tile | None,
@@ -103,6 +103,7 @@ def _solve(
     shrinkage: ArrayLike | None,
     n_components: int | None,
     always_shrink: bool,
+    sweep: bool = False,
 ) -> LDAModel:
     count, n_components = discriminant.count_axes(n_components, *moments.means.shape)
     if always_shrink and shrinkage is not None:
@@ -125,7 +126,14 @@ def _solve(
     standard_gaps = gaps * reciprocal(scale)
     factor = discriminant.between_factor(standard_gaps, classes)
     solution = within_class.solve(
-        within, active, factor, jnp.sum(classes.counts), classes.divisor, shrinkage, always_shrink
+        within,
+        active,
+        factor,
+        jnp.sum(classes.counts),
+        classes.divisor,
+        shrinkage,
+        always_shrink,
+        sweep,
     )
     axes = discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
     scalings = axes.vectors * reciprocal(scale)
@@ -158,7 +166,7 @@ def _solve(
     return spoil(fitted, status)
 
 
-@partial(jax.jit, static_argnames=("n_components", "always_shrink"))
+@partial(jax.jit, static_argnames=("n_components", "always_shrink", "sweep"))
 def fit_moments(
     moments: Moments,
     *,
@@ -166,11 +174,15 @@ def fit_moments(
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike | None = None,
     always_shrink: bool = False,
+    sweep: bool = False,
 ) -> LDAModel:
-    """`fit`, from the class moments of the rows."""
+    """`fit`, from the class moments of the rows.
+
+    ``sweep`` solves by an eigendecomposition, which a ``vmap`` over ``shrinkage`` shares.
+    """
     if moments.is_diagonal:
         raise ValueError("LDA needs the full scatter; fit the moments with diagonal=False.")
-    return _solve(moments, None, priors, shrinkage, n_components, always_shrink)
+    return _solve(moments, None, priors, shrinkage, n_components, always_shrink, sweep)
 
 
 @partial(jax.jit, static_argnames=("n_classes", "n_components", "always_shrink", "dtype"))

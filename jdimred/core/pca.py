@@ -4,6 +4,7 @@
 Reference: Jolliffe, *Principal Component Analysis* (2002).
 """
 
+import math
 from functools import partial
 
 import jax
@@ -121,7 +122,8 @@ def _finish(
     variance = values / divisor * common * common
     representable = (values == 0) | ((variance >= jnp.finfo(dtype).tiny) & (variance < jnp.inf))
     left_out = jnp.minimum(n_present, n_features) - rank
-    noise = jnp.maximum(total - jnp.sum(values), 0) * reciprocal(left_out.astype(dtype))
+    rest = total - jnp.sum(values)
+    noise = jnp.where(rest > 16 * eps(dtype) * total, rest, 0) * reciprocal(left_out.astype(dtype))
     status = unless_fatal(
         status,
         flag(~representable, Status.OUT_OF_RANGE)
@@ -238,3 +240,27 @@ def loadings(model: PCAModel) -> Array:
     Under ``standardize`` these are the correlations of the variables with the scores.
     """
     return model.components.T * root(model.explained_variance)
+
+
+@jax.jit
+def score_samples(model: PCAModel, x: ArrayLike) -> Array:
+    """The log likelihood (n,) of each row under probabilistic PCA (Tipping and Bishop, 1999).
+
+    Outside the components the variance is ``noise_variance``. If that is zero, it is the
+    likelihood within their span.
+    """
+    variances, noise = model.explained_variance, model.noise_variance
+    n_outside = jnp.where(noise > 0, model.mean.shape[0] - model.rank, 0).astype(noise.dtype)
+    noisy = jnp.where(noise > 0, noise, 1)
+    constant = jnp.sum(jnp.log(jnp.where(variances == 0, 1, variances))) + n_outside * jnp.log(
+        noisy
+    )
+    constant += 2 * jnp.sum(jnp.log(model.scale)) + (model.rank + n_outside) * math.log(2 * math.pi)
+
+    def log_likelihood(tile: Array) -> Array:
+        z = (tile - model.mean) / model.scale
+        scores = inner(z, model.components)
+        outside = jnp.sum((z - matmul(scores, model.components)) ** 2, axis=1) * reciprocal(noise)
+        return -(matmul(scores**2, reciprocal(variances)) + outside + constant) / 2
+
+    return map_rows(log_likelihood, as_table(x, model.mean.shape[0]))

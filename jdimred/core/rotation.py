@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jdimred._numerics import descent, eigen
@@ -18,7 +19,7 @@ from jdimred._numerics.linear.cholesky import invert_small
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.rows import as_table, working_dtype
 from jdimred._numerics.sampling import noise
-from jdimred._numerics.scales import eps, reciprocal
+from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred.core._model import model
 
@@ -80,7 +81,8 @@ def _minimise(
     criterion: Callable[[Array], Array], size: Array, loadings: Array, starts: Array, oblique: bool
 ) -> tuple[Array, Array]:
     """The best matrix from these starts, and whether it is stationary."""
-    dtype = loadings.dtype
+    dtype, given = loadings.dtype, loadings
+    loadings, size = lax.stop_gradient((loadings, size))
     tolerance = eps(dtype) ** 0.7
 
     def evaluate(matrix: Array, _: None) -> descent.Point:
@@ -102,7 +104,21 @@ def _minimise(
 
     matrices, points, _ = jax.vmap(run)(starts)
     best = jnp.argmin(jnp.where(jnp.isnan(points.distance), jnp.inf, points.value))
-    return matrices[best], points.distance[best] <= tolerance
+
+    def near(matrix: Array, move: Array) -> Array:
+        """An allowed matrix, to second order in an unconstrained ``move``."""
+        if oblique:
+            return _unit_columns(matrix + move)
+        turn = (move - move.T) / 2
+        return matrix + matmul(matrix, turn + matmul(turn, turn) / 2)
+
+    def objective(loadings: Array, size: Array, matrix: Array, move: Array) -> Array:
+        moved = near(matrix, move)
+        return criterion(matmul(loadings, _dual(moved) if oblique else moved)) / size
+
+    stationarity = Partial(jax.grad(objective, 3), given, size, matrices[best])
+    move = descent.differentiable(stationarity, jnp.zeros_like(starts[0]))
+    return near(matrices[best], move), points.distance[best] <= tolerance
 
 
 def _promax(loadings: Array, orthogonal: Array) -> Array:
@@ -122,7 +138,7 @@ def _search(
     loadings: Array, method: str, normalize: bool, n_starts: int, key: Array | None
 ) -> tuple[Array, Array]:
     n_variables, count = loadings.shape
-    lengths = jnp.linalg.norm(loadings, axis=1, keepdims=True)
+    lengths = root(jnp.sum(loadings**2, axis=1, keepdims=True))
     weighted = loadings * reciprocal(lengths) if normalize else loadings
     shape, dtype = (n_starts * count, count), loadings.dtype
     draws = noise(shape, dtype) if key is None else jax.random.normal(key, shape, dtype)

@@ -40,7 +40,7 @@ def _has(method: str) -> Any:
     return available_if(lambda self: hasattr(self.estimator, method))
 
 
-def _report(problems: dict[int, str], total: int, what: str) -> None:
+def report(problems: dict[int, str], total: int, what: str) -> None:
     """One warning for all the members that have a problem."""
     if problems:
         first, indices = min(problems), messages.listed(sorted(problems))
@@ -121,8 +121,8 @@ class Batched(BaseEstimator):
         self._n_columns = members.shapes[:, 1]
         self.errors_ = dict(sorted(members.errors.items()))
         self.failed_ = np.array(list(self.errors_), int)
-        _report(self.errors_, len(members), "could not be fitted")
-        _report(cautions, len(members), "need a look")
+        report(self.errors_, len(members), "could not be fitted")
+        report(cautions, len(members), "need a look")
         return self
 
     def _common_columns(self, members: Members) -> tuple[int, np.ndarray | None]:
@@ -264,7 +264,7 @@ class Batched(BaseEstimator):
                     ):
                         members.errors[index] = reason
         fresh = {i: text for i, text in members.errors.items() if i not in self.errors_}
-        _report(fresh, len(self), "could not be used in full")
+        report(fresh, len(self), "could not be used in full")
         if members.stacked:
             return self._joined(parts, members.device), members
         like = parts[0][1]
@@ -326,7 +326,7 @@ class Batched(BaseEstimator):
         weights = reading.read_weights(members, sample_weight)
         labels = reading.read_labels(members, ys, weights) if supervised else None
         fresh = {i: text for i, text in members.errors.items() if i not in known}
-        _report(fresh, len(self), "could not be scored")
+        report(fresh, len(self), "could not be scored")
         rows = np.asarray(rows) if members.stacked else rows
         scores = np.full(len(self), np.nan)
         for index in np.setdiff1d(members.usable, self.failed_):

@@ -11,6 +11,7 @@ from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, factor, rotation
 from jdimred.estimators._support import inputs, loading_table, messages
 from jdimred.estimators._support.attributes import Fitted
+from jdimred.estimators._support.base import Density
 from jdimred.estimators._support.correlations import (
     FromMatrix,
     OnCorrelations,
@@ -19,7 +20,7 @@ from jdimred.estimators._support.correlations import (
 )
 
 
-class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, OnCorrelations):
+class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations):
     """Exploratory factor analysis, on the correlation scale.
 
     Parameters
@@ -188,14 +189,6 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, OnCorrelations):
         """
         weight = inputs.real("n_samples", n_samples, 2)
         return self._adopt_fit_of(self._for_matrices().fit(r, sample_weight=weight))
-
-    def score_samples(self, X: Any) -> AnyArray:
-        """The Gaussian log likelihood of each row, in the data's units."""
-        return self._apply(factor.score_samples, X)
-
-    def score(self, X: Any, y: Any = None) -> float:
-        """The mean of `score_samples`."""
-        return float(np.asarray(self.score_samples(X)).mean(dtype=np.float64))
 
     def get_covariance(self) -> AnyArray:
         """The covariance (d, d) that the model implies, in the data's units."""

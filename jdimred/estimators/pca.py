@@ -12,7 +12,7 @@ from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, pca
 from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Invertible
+from jdimred.estimators._support.base import Density, Invertible
 
 _SOLVERS = {
     "auto": "auto",
@@ -25,7 +25,7 @@ _SOLVERS = {
 }
 
 
-class PCA(ClassNamePrefixFeaturesOutMixin, Invertible):
+class PCA(ClassNamePrefixFeaturesOutMixin, Density, Invertible):
     """Principal component analysis.
 
     Parameters

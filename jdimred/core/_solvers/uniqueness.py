@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jdimred._numerics import descent, eigen
@@ -35,6 +36,10 @@ class Solution(NamedTuple):
     converged: Array
 
 
+def _scaled_times(correlations: Array, norm: Array, lift: Array, block: Array) -> Array:
+    return times(correlations, block * norm) * norm + block * lift
+
+
 class Profile(NamedTuple):
     """The problem for ``R``, given as a matrix or as wide rows whose cross-product it is.
 
@@ -54,15 +59,20 @@ class Profile(NamedTuple):
     def is_small(self) -> bool:
         return self.size <= MOST_COLUMNS_FOR_NEWTON
 
+    def _scaling(self, psi: Array) -> tuple[Array, Array]:
+        return (psi**-0.5, 0 * psi) if self.likelihood else (jnp.ones_like(psi), 1 - psi)
+
+    def differentiable(self, psi: Array, pairs: Eigenpairs) -> Eigenpairs:
+        operator = Partial(_scaled_times, self.correlations, *self._scaling(psi))
+        return eigen.differentiable(operator, pairs)
+
     def spectrum(self, psi: Array, guess: Array) -> Eigenpairs:
         """All eigenpairs if there are few columns, and otherwise the leading ones."""
-        norm, lift = (psi**-0.5, 0 * psi) if self.likelihood else (jnp.ones_like(psi), 1 - psi)
+        norm, lift = self._scaling(psi)
         if self.is_small:
             return eigen.all_eigenpairs(self.correlations * norm * norm[:, None] + jnp.diag(lift))
 
-        def operator(block: Array) -> Array:
-            return times(self.correlations, block * norm) * norm + block * lift
-
+        operator = Partial(_scaled_times, self.correlations, norm, lift)
         guess = jnp.pad(
             guess, ((0, eigen.krylov_block_size(self.n_factors) - self.n_factors), (0, 0))
         )
@@ -171,18 +181,34 @@ def solve(
     dtype = profile.correlations.dtype
     # Few optimisers but Newton's can close in on a minimum to the last digits.
     default = max(eps(dtype) ** 0.6, 0 if optimizer is None else 1e-6)
-    tolerance = jnp.asarray(default if tol is None else tol, dtype)
+    tolerance = lax.stop_gradient(jnp.asarray(default if tol is None else tol, dtype))
+    fixed = profile._replace(correlations=lax.stop_gradient(profile.correlations))
     nothing = jnp.zeros((profile.n_factors, profile.size), dtype)
     position, point, n_iter = descent.descend(
-        profile.evaluate,
+        fixed.evaluate,
         _within_bounds,
-        profile.start(),
+        fixed.start(),
         Eigenpairs(nothing[:, 0], nothing),
         descent.guarded_steps() if optimizer is None else optimizer,
         tolerance,
         max_iter or (300 if optimizer is None else 10_000),
     )
     heywood = position <= _LOWER_BOUND
-    psi = jnp.where(heywood, LEAST_UNIQUENESS, jnp.exp(position))
-    loadings = profile.loadings(psi, point.extra)
+
+    def gradient(correlations: Array, pairs: Eigenpairs, found: Array, trial: Array) -> Array:
+        """Zero at the solution. A uniqueness at a bound is held there."""
+        moved, free = (
+            profile._replace(correlations=correlations),
+            (found > _LOWER_BOUND) & (found < 0),
+        )
+        psi = jnp.exp(jnp.where(free, trial, found))
+        return jnp.where(
+            free, moved.misfit(psi, moved.differentiable(psi, pairs))[2], trial - found
+        )
+
+    stationarity = Partial(gradient, profile.correlations, point.extra, position)
+    psi = jnp.where(
+        heywood, LEAST_UNIQUENESS, jnp.exp(descent.differentiable(stationarity, position))
+    )
+    loadings = profile.loadings(psi, profile.differentiable(psi, point.extra))
     return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance)

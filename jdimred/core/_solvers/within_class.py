@@ -16,7 +16,7 @@ from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
 
-_ROWS_PER_COLUMN = 3
+ROWS_PER_COLUMN = 3
 
 
 class Solution(NamedTuple):
@@ -47,6 +47,7 @@ def _spectral(pairs: eigen.Eigenpairs, rows: Array, shrinkage: Array, null_weigh
     real = values > vectors.shape[0] * eps(values.dtype) * values[0]
     along = inner(rows, vectors) * real
     inverse = reciprocal(real * ((1 - shrinkage) * values + shrinkage))
+    null_weight = null_weight * (jnp.sum(real) < rows.shape[1])
     return matmul(along * inverse, vectors) + null_weight * (rows - matmul(along, vectors))
 
 
@@ -58,6 +59,7 @@ def solve(
     divisor: Array,
     shrinkage: ArrayLike | None,
     always_shrink: bool,
+    sweep: bool,
 ) -> Solution:
     """``rows @ inv(W)``, with the shrinkage that was used and the ridge that rounding needed."""
     dtype, wide = within.dtype, is_wide(within)
@@ -65,7 +67,7 @@ def solve(
     square = gram(within) if wide else within
     n_active = jnp.sum(active, dtype=dtype)
     if shrinkage is None:
-        needed = always_shrink | (total < _ROWS_PER_COLUMN * n_active)
+        needed = always_shrink | (total < ROWS_PER_COLUMN * n_active)
         amount = jnp.where(needed, _estimate(jnp.sum(square**2), n_active, divisor), 0)
     else:
         amount = jnp.asarray(shrinkage, dtype)
@@ -81,7 +83,9 @@ def solve(
         null_weight = jnp.where(underdetermined, 0, 1 / jnp.maximum(amount, least))
         return _spectral(eigen.Eigenpairs(values, vectors), rows * active, amount, null_weight)
 
-    if wide:
+    if sweep:
+        solved, ridge = spectral(), jnp.asarray(cholesky.least_ridge(dtype), dtype)
+    elif wide:
         # Woodbury's identity divides by the shrinkage, so it cannot serve one near zero.
         safe = jnp.maximum(amount, least)
         system = with_diagonal((1 - safe) * square, (1 - safe) * jnp.diagonal(square) + safe)

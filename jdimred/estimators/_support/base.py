@@ -217,3 +217,13 @@ class Invertible(Estimator):
     def inverse_transform(self, X: Any) -> AnyArray:
         """Map the output of `transform` back to the space of the training rows."""
         return self._apply(self._core.inverse_transform, X, inverse=True)
+
+
+class Density(Estimator):
+    def score_samples(self, X: Any) -> AnyArray:
+        """The Gaussian log likelihood of each row, in the data's units."""
+        return self._apply(self._core.score_samples, X)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of `score_samples`."""
+        return float(np.asarray(self.score_samples(X)).mean(dtype=np.float64))

@@ -84,7 +84,7 @@ def read_tables(value: Any) -> Members:
     return members
 
 
-def _per_member(name: str, value: Any, count: int) -> Any:
+def per_member(name: str, value: Any, count: int) -> Any:
     """One entry a member: a single vector or number is shared by all."""
     value = inputs.as_array(value)
     value = np.asarray(value) if hasattr(value, "shape") or np.isscalar(value) else list(value)
@@ -100,7 +100,7 @@ def _per_member(name: str, value: Any, count: int) -> Any:
 def read_weights(members: Members, value: Any) -> Any:
     if value is None:
         return None
-    given = _per_member("sample_weight", value, len(members))
+    given = per_member("sample_weight", value, len(members))
     if members.stacked and getattr(given, "shape", None) == members.xs.shape[:2]:  # type: ignore[union-attr]
         return given.astype(np.float64, copy=False)
     return members.attempt(lambda i: inputs.weights(given[i], (int(members.shapes[i, 0]),)))
@@ -109,7 +109,7 @@ def read_weights(members: Members, value: Any) -> Any:
 def read_labels(members: Members, value: Any, weights: Any) -> Any:
     if value is None:
         raise ValueError("This estimator requires ys to be passed, but it is None.")
-    given = _per_member("ys", value, len(members))
+    given = per_member("ys", value, len(members))
     whole = members.stacked and getattr(given, "shape", None) == members.xs.shape[:2]  # type: ignore[union-attr]
     if whole and given.dtype.kind not in "fO" and not isinstance(weights, list):
         return given

@@ -1,0 +1,5 @@
+"""Every case."""
+
+from benchmarks import cases, experiments
+
+CASES = cases.CASES + experiments.CASES

@@ -1,0 +1,88 @@
+"""Fits that leave rows out, for little more than the cost of one."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics.linear import cholesky
+from jdimred._numerics.products import inner
+from jdimred._numerics.rows import as_rows, blank
+from jdimred._numerics.scales import eps, reciprocal
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core import lda, moments
+from jdimred.core.moments import Moments
+
+
+@jax.jit
+def without_each(parts: Moments) -> Moments:
+    """For each of a stack of moments, the moments of all the others.
+
+    Those before it are merged with those after. Subtracting it from the total would be
+    cheaper, but one outlier would then cancel every digit.
+    """
+    nothing = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), parts)
+
+    def running(reverse: bool) -> Moments:
+        def step(so_far: Moments, part: Moments) -> tuple[Moments, Moments]:
+            return moments.merge(so_far, part), so_far
+
+        return lax.scan(step, nothing, parts, reverse=reverse)[1]
+
+    return jax.vmap(moments.merge)(running(False), running(True))
+
+
+@partial(jax.jit, static_argnames=("n_classes", "dtype"))
+def lda_leave_one_out(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_classes: int,
+    weights: ArrayLike | None = None,
+    priors: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Array, Array, Array]:
+    """Each row's log posterior (n, K) under the unshrunk LDA of all other rows.
+
+    Leaving a row out changes the scatter by rank one (Lachenbruch and Mickey, 1968). That is a
+    subtraction, so the second result marks the rows for which it is not accurate, and which
+    need a real refit. The third is the status of the fit to all rows.
+    """
+    rows = as_rows(x, y, weights, dtype)
+    summary = moments.accumulate(rows, n_classes)
+    model = lda.fit_moments(summary, priors=priors, shrinkage=0.0)
+    own, weight = rows.labels[:, None] == jnp.arange(n_classes), rows.weights[:, None]
+    divisor = jnp.sum(model.counts - (model.counts > 0))
+
+    scale = reciprocal(model.within_std * jnp.sqrt(divisor))
+    gaps = moments.centred_means(summary, model.priors)[2] * scale
+    residuals = rows.whole() - summary.means[rows.labels] - summary.mean_residuals[rows.labels]
+    residuals = blank(residuals, rows.weights) * scale
+    solved = cholesky.solve_semidefinite(model.within, jnp.concatenate([gaps, residuals]))[0]
+    between, across = inner(solved[:n_classes], gaps), inner(solved[n_classes:], gaps)
+    leverage = jnp.sum(solved[n_classes:] * residuals, axis=1, keepdims=True)
+
+    # From a row to each class mean is its residual, plus the gap from its own class to that one.
+    toward = jnp.sum(across * own, axis=1, keepdims=True) - across
+    lengths = jnp.diagonal(between)
+    apart = (lengths + lengths[:, None] - 2 * between)[rows.labels]
+    counts = model.counts - own * weight
+    stretch = model.counts[rows.labels][:, None] * reciprocal(
+        jnp.sum(counts * own, 1, keepdims=True)
+    )
+    slack = 1 - weight * stretch * leverage
+    squares = leverage + 2 * toward + apart + weight * stretch * (leverage + toward) ** 2 / slack
+    squares = jnp.where(own, stretch**2, 1) * squares * (divisor - weight)
+    shares = counts if priors is None else model.priors
+    log_posterior = jax.nn.log_softmax(jnp.log(shares) - squares / 2, axis=1)
+
+    # A column with no spread inside classes is weighed by a rule that is not rank one.
+    reach = jnp.max(
+        jnp.abs(jnp.where(model.counts[:, None] > 0, model.means - model.xbar, 0)), axis=0
+    )
+    separating = jnp.any(model.within_std < 1e-3 * reach)
+    accurate = (slack[:, 0] > eps(rows.dtype) ** 0.2) & (stretch[:, 0] > 0) & ~separating
+    status = unless_fatal(model.status, flag(divisor <= rows.n_features, Status.UNRESOLVED))
+    return log_posterior, ~accurate & (rows.weights > 0), status

@@ -1,0 +1,137 @@
+"""The data of an experiment, and its division into folds."""
+
+import numbers
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from sklearn import model_selection
+from sklearn.base import is_classifier
+
+from jdimred.estimators._support import inputs
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``table`` is as the user gave it. ``classes`` and ``codes`` are there for a classifier."""
+
+    table: Any
+    y: np.ndarray | None
+    weights: np.ndarray
+    weighted: bool
+    groups: np.ndarray | None
+    classes: np.ndarray | None
+    codes: np.ndarray
+
+    @staticmethod
+    def of(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> "Problem":
+        table = x if hasattr(x, "iloc") or hasattr(x, "tocsr") else np.asarray(inputs.as_array(x))
+        if table.ndim == 0 or table.shape[0] == 0:
+            raise ValueError("x has no rows.")
+        n_rows = table.shape[0]
+        given = inputs.weights(sample_weight, (n_rows,))
+        weights = np.ones(n_rows) if given is None else given
+        if not ((weights >= 0) & (weights < np.inf)).all() or not weights.any():
+            raise ValueError("sample_weight must be finite, not negative and not all zero.")
+        if groups is not None:
+            if np.shape(groups) != (n_rows,):
+                raise ValueError(f"groups must have shape ({n_rows},), got {np.shape(groups)}.")
+            groups = inputs.encode(np.asarray(groups), None)[1]
+        classes, codes = None, np.zeros(n_rows, np.int32)
+        if is_classifier(estimator):
+            y = inputs.labels(y, n_rows)
+            inputs.check_labels(y, weights)
+            classes, codes = inputs.encode(y, weights)
+        y = None if y is None else np.asarray(y)
+        return Problem(table, y, weights, given is not None, groups, classes, codes)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @cached_property
+    def x(self) -> np.ndarray:
+        """The table as numbers."""
+        return np.asarray(inputs.table(self.table))
+
+    @property
+    def n_classes(self) -> int:
+        return 0 if self.classes is None else len(self.classes)
+
+
+def generator(random_state: Any) -> np.random.Generator:
+    return np.random.default_rng(inputs.key(random_state))
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The held-out rows of all folds end to end, and where each fold starts.
+
+    ``trains`` is None if each fold trains on all the others, and those are all present rows.
+    """
+
+    held_out: np.ndarray
+    starts: np.ndarray
+    trains: list[np.ndarray] | None
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts, append=len(self.held_out))
+
+    def span(self, fold: int) -> slice:
+        return slice(self.starts[fold], self.starts[fold + 1] if fold + 1 < len(self) else None)
+
+    def test(self, fold: int) -> np.ndarray:
+        return self.held_out[self.span(fold)]
+
+    def train(self, fold: int) -> np.ndarray:
+        if self.trains is not None:
+            return self.trains[fold]
+        return np.sort(np.delete(self.held_out, self.span(fold)))
+
+    @property
+    def most_training_rows(self) -> int:
+        if self.trains is None:
+            return len(self.held_out) - int(self.sizes.min())
+        return max(map(len, self.trains))
+
+
+def _splitter(cv: Any, problem: Problem, random_state: Any) -> Any:
+    grouped, stratified = problem.groups is not None, problem.classes is not None
+    if isinstance(cv, str):
+        inputs.choice("cv, if text,", cv, ("loo",))
+        return model_selection.LeaveOneGroupOut()
+    if not isinstance(cv, numbers.Integral):
+        return model_selection.check_cv(cv)
+    name = f"{'Stratified' * stratified}{'Group' * grouped}KFold"
+    shuffle = random_state is not None
+    return getattr(model_selection, name)(cv, shuffle=shuffle, random_state=random_state)
+
+
+def split(problem: Problem, cv: Any, random_state: Any) -> Folds:
+    """The folds that ``cv`` asks for, without the rows of weight zero."""
+    present = problem.weights > 0
+    by_row = isinstance(cv, model_selection.LeaveOneOut) or (cv == "loo" and problem.groups is None)
+    if by_row:
+        return Folds(np.flatnonzero(present), np.arange(present.sum()), None)
+    # Folds that are made here do not count absent rows. Those of the user index all rows.
+    rows = np.flatnonzero(present | (not isinstance(cv, str | numbers.Integral)))
+    y = problem.y if problem.classes is None else problem.codes
+    parts = [None if part is None else part[rows] for part in (y, problem.groups)]
+    pairs = [
+        (rows[train][present[rows[train]]], rows[test][present[rows[test]]])
+        for train, test in _splitter(cv, problem, random_state).split(rows[:, None], *parts)
+    ]
+    pairs = [(train, test) for train, test in pairs if len(test)]
+    if not pairs or not all(len(train) for train, _ in pairs):
+        raise ValueError("cv must give at least one fold, and each must have training rows.")
+    held_out = np.concatenate([test for _, test in pairs])
+    starts = np.cumsum([0] + [len(test) for _, test in pairs[:-1]])
+    folds = Folds(held_out, starts, None)
+    partition = np.array_equal(np.sort(held_out), np.flatnonzero(present)) and all(
+        np.array_equal(train, folds.train(fold)) for fold, (train, _) in enumerate(pairs)
+    )
+    return folds if partition else Folds(held_out, starts, [train for train, _ in pairs])
