@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.data import questionnaires
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, bootstrap
+from jdimred.experiments._problem import Problem
+from jdimred.experiments._replicates import refits
 from tests.helpers import close, labelled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Heywood")
@@ -24,7 +26,7 @@ def coverage(results, name, truth):
 
 def test_pca_intervals_cover_at_their_rate(rng):
     axes, variances = np.linalg.qr(rng.standard_normal((4, 4)))[0], np.array([9, 4, 1, 0.5])
-    xs = rng.standard_normal((120, 256, 4)) * variances**0.5 @ axes.T
+    xs = rng.standard_normal((400, 256, 4)) * variances**0.5 @ axes.T
     results = bootstrap(Batched(PCA(2)), xs, n_resamples=256, confidence=0.9)
     assert 0.84 < coverage(results, "explained_variance", variances[:2]) < 0.95
     assert 0.84 < coverage(results, "loadings", (axes * variances**0.5)[:, :2]) < 0.95
@@ -43,6 +45,18 @@ def test_factor_intervals_cover_at_their_rate(rng):
     xs = rng.standard_normal((60, 256, 1)) @ loadings.T + noise
     results = bootstrap(Batched(FactorAnalysis()), xs, n_resamples=256, confidence=0.9)
     assert 0.83 < coverage(results, "loadings", loadings) < 0.96
+
+
+@pytest.mark.parametrize("estimator", [PCA(2, standardize=True), LDA()], ids=str)
+def test_replicates_equal_fits_to_the_resampled_rows(estimator, rng):
+    x, y = labelled(rng, 64, 4)
+    x[0, 0] = 1e12
+    problem = Problem.of(estimator, x, y, None, None)
+    counts = rng.integers(0, 3, (8, 64))
+    assert 0 < np.count_nonzero(counts[:, 0]) < 8
+    values, _ = refits(estimator, estimator._job(64, 4, problem.n_classes), problem, counts)
+    for own, shares in zip(counts, values["explained_variance_ratio"], strict=True):
+        close(shares, estimator.fit(x.repeat(own, 0), y.repeat(own)).explained_variance_ratio_)
 
 
 def test_whole_groups_are_resampled(rng):

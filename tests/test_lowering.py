@@ -85,6 +85,7 @@ def test_rotations_diagnostics_and_folds(platform):
             [check(found) for check in (checks.vif, checks.kmo, checks.bartlett_sphericity)],
             core.folds.lda_leave_one_out(x, jnp.arange(30) % 2, n_classes=2),
             core.folds.without_each(jax.vmap(core.moments.fit)(x.reshape(3, 10, 3))),
+            core.folds.reweighted(x, None, x.T**2),
             checks.parallel_analysis(found, jax.random.key(0), n_samples=30, factors=True),
         )
 

@@ -67,6 +67,9 @@ def in_chunks(
     budget = (4 << 20) if hardware.on_cpu() else (512 << 20 if on_device else 32 << 20)
     most = buckets.round_up(max(budget // (2 * member_bytes), 1))
     size = min(n_members if on_device else buckets.round_up(n_members), most)
+    if n_members > size:
+        # Even chunks, so that the last is not mostly padding.
+        size = buckets.round_up(-(-n_members // -(-n_members // size)), 4)
     results: list[Any] = [None] * -(-n_members // size)
 
     def work(chunks: Iterator[int]) -> None:

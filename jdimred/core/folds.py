@@ -1,15 +1,18 @@
-"""Fits that leave rows out, for little more than the cost of one."""
+"""Fits that leave rows out or reweight them, for little more than the cost of one."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.linear import cholesky
-from jdimred._numerics.products import inner
-from jdimred._numerics.rows import as_rows, blank
+from jdimred._numerics.products import inner, laid_out, matmul
+from jdimred._numerics.rows import Tile, as_rows, blank
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred.core import lda, moments
@@ -32,6 +35,51 @@ def without_each(parts: Moments) -> Moments:
         return lax.scan(step, nothing, parts, reverse=reverse)[1]
 
     return jax.vmap(moments.merge)(running(False), running(True))
+
+
+@partial(jax.jit, static_argnames=("n_classes", "dtype"))
+def reweighted(
+    x: ArrayLike,
+    y: ArrayLike | None,
+    weights: ArrayLike,
+    *,
+    n_classes: int = 1,
+    dtype: DTypeLike | None = None,
+) -> tuple[Moments, Array]:
+    """Stacked moments of one table under each row of ``weights`` (B, n), as in a bootstrap.
+
+    All scatters are one product of the weights with the rows' outer products, taken about the
+    average weighting's means. The second result marks those too far from it to be accurate.
+    """
+    stack = jnp.asarray(weights)
+    rows = as_rows(x, y, jnp.mean(stack, axis=0), dtype)
+    stack, size = stack.astype(rows.dtype), rows.n_features
+    average = moments.accumulate(rows, n_classes, diagonal=True)
+    first, second = np.triu_indices(size)
+    position = np.zeros((size, size), np.int32)
+    position[first, second] = position[second, first] = np.arange(len(first))
+
+    def term(tile: Tile) -> tuple[Array, Array]:
+        # The tile's labels are row numbers here, which find its weights as well.
+        own = stack[:, tile.labels] * (tile.weights != 0)
+        labels = rows.labels[tile.labels]
+        z = moments.deviations(average.means, average.unit, tile._replace(labels=labels))
+        z = jnp.where(tile.weights[:, None] != 0, z, 0)
+        by_class = (labels[:, None] == jnp.arange(n_classes))[:, :, None] * z[:, None]
+        columns = laid_out(z.T)
+        products = laid_out(columns[first] * columns[second])
+        return matmul(own, by_class.reshape(len(z), -1)), inner(own, products)
+
+    numbered = replace(rows, labels=jnp.arange(rows.n_rows))  # type: ignore[type-var]
+    totals, products = numbered.sum(Partial(term), width=len(first))
+
+    def finish(own: Array, totals: Array, products: Array) -> tuple[Moments, Array]:
+        counts, _, status = moments.census(own, rows.labels, n_classes)
+        sums = (totals.reshape(n_classes, size), [[products[position]]])
+        found = moments.from_sums(counts, average.means, average.unit, sums, status, rows.data_eps)
+        return found, ~moments.was_located_well(found, average.means)
+
+    return jax.vmap(finish)(stack, totals, products)
 
 
 @partial(jax.jit, static_argnames=("n_classes", "dtype"))

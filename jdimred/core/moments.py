@@ -181,7 +181,7 @@ def from_sums(
 
 
 @jax.jit
-def _was_located_well(moments: Moments, centres: Array) -> Array:
+def was_located_well(moments: Moments, centres: Array) -> Array:
     """Whether no square left the dtype's range, and the correction cancelled at most a bit."""
     drift = ((moments.means - centres) + moments.mean_residuals) / moments.unit
     drift = jnp.where(moments.counts[:, None] > 0, drift, 0)
@@ -206,7 +206,7 @@ def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moment
     if not isinstance(rows, ArrayRows):
         centres, unit = locate_by_sample(*rows.sample(_SAMPLE_ROWS), pivots)
         moments = about(centres, unit)
-        if _was_located_well(moments, centres):
+        if was_located_well(moments, centres):
             return moments
     return about(*locate(rows, counts, pivots))
 

@@ -4,19 +4,17 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from sklearn.base import clone
 
-from jdimred._runtime import batches, buckets, calls, placement, single
-from jdimred._runtime.single import Dataset, Job
+from jdimred._runtime import placement
 from jdimred.core import FATAL, factor, lda
 from jdimred.estimators._support import inputs
-from jdimred.estimators._support.base import Estimator
 from jdimred.experiments import _alignment
 from jdimred.experiments._members import for_each
 from jdimred.experiments._problem import Problem, generator
 from jdimred.experiments._progress import blocks
+from jdimred.experiments._replicates import refits
 
 
 @dataclass(frozen=True)
@@ -85,46 +83,6 @@ def _resample(problem: Problem, rng: np.random.Generator, count: int) -> np.ndar
     return weights
 
 
-def _program(
-    module: Any, fixed: calls.Fixed, real: Any, data: tuple[Any, ...], weights: Any
-) -> Any:
-    def replicate(own: jax.Array) -> Any:
-        model = module.fit(*data, weights=own, **dict(fixed), **real)
-        return _alignment.quantities(module, model), model.status
-
-    return jax.vmap(replicate)(weights)
-
-
-def _refits(estimator: Estimator, job: Job, problem: Problem, weights: np.ndarray) -> Any:
-    """The quantities and status of a fit with each row of ``weights``."""
-    dtype, module = job.dtype(problem.x), estimator._core
-    if single.must_narrow(dtype):
-        models = [single.fit(job, Dataset(problem.x, problem.codes, own)) for own in weights]
-        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *models)
-        return placement.to_host(
-            jax.vmap(lambda m: _alignment.quantities(module, m))(stack)
-        ), stack.status
-    with placement.precision(dtype):
-        labels = buckets.padded(problem.codes, job.shape[:1], np.dtype(np.int32))
-        data = jax.device_put(job.arguments(buckets.padded(problem.x, job.shape), labels))
-        program, settings = calls.jit(_program, static_argnums=(0, 1)), calls.split(job.settings)
-
-        def compute(chosen: np.ndarray) -> Any:
-            own = buckets.padded(weights[chosen], (len(chosen), job.shape[0]), dtype)
-            return program(module, *settings, data, own)
-
-        values, statuses = batches.in_chunks(
-            compute, len(weights), job.cells * dtype.itemsize, False
-        )
-    for status in np.unique(statuses[(statuses != 0) & (statuses & FATAL == 0)]).tolist():
-        if stricter := estimator._stricter(job, status, dtype):
-            again = statuses == status
-            better, statuses[again] = _refits(estimator, stricter, problem, weights[again])
-            for name in values:
-                values[name][again] = better[name]
-    return values, statuses
-
-
 def _cut(values: np.ndarray, kinds: str, width: int) -> np.ndarray:
     for axis, kind in enumerate(kinds, -len(kinds)):
         values = values if kind == "." else np.asarray(placement.resized(values, axis, width))
@@ -187,7 +145,7 @@ def bootstrap(
 
         parts: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
         for size in blocks(count, problem.x.size, "Resamples"):
-            values, statuses = _refits(template, job, problem, _resample(problem, rng, size))
+            values, statuses = refits(template, job, problem, _resample(problem, rng, size))
             for name in kinds:
                 parts[name].append(_cut(values[name][statuses & FATAL == 0], kinds[name], width))
         replicates = {name: np.concatenate(part) for name, part in parts.items()}

@@ -102,8 +102,9 @@ class HeldOut:
         self._problem, self._folds, self._count = problem, folds, len(candidates)
         self._sweeps = _sweeps(candidates, problem, folds)
         self._dtype = placement.result_dtype(problem.x)
-        self._test_rows = buckets.round_up(int(folds.sizes.max()), 4)
-        size = buckets.round_up(len(problem))
+        longest = int(folds.sizes.max())
+        self._test_rows = buckets.round_up(longest, 4 if longest > 64 else 1)
+        size = buckets.round_up(max(len(problem), 256))
         with placement.precision(self._dtype):
             x = buckets.padded(problem.x, (size, problem.x.shape[1]))
             self._data = jax.device_put((x, buckets.padded(problem.weights, (size,), self._dtype)))
@@ -128,9 +129,9 @@ class HeldOut:
     def _run(self, sweep: _Sweep, orders: np.ndarray) -> tuple[np.ndarray, int]:
         folds, n_features = self._folds, self._problem.x.shape[1]
         module, fixed = sweep.stages[0][0], dict(sweep.stages[0][1])
-        reads_moments = len(sweep.stages) == 1 and hasattr(module, "fit_moments")
+        reads_moments = len(sweep.stages) == 1 and _programs.reads_moments(module, fixed)
         tall = len(folds.held_out) - folds.sizes.max() >= n_features
-        if reads_moments and tall and folds.trains is None and not fixed.get("pairwise"):
+        if reads_moments and tall and folds.trains is None:
             if module is lda and folds.sizes.max() == 1 and self._is_unshrunk(sweep):
                 return self._by_formula(sweep, orders)
             if len(folds) * n_features**2 <= _MOST_SCATTER_CELLS:

@@ -6,6 +6,7 @@ same for all candidates, and ``swept`` those that differ, stacked.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,12 +15,13 @@ from jax import Array, lax
 
 from jdimred._runtime.calls import Fixed, Settings
 from jdimred.core import factor, folds, lda, moments
+from jdimred.core._solvers import discriminant
 
 Stages = tuple[tuple[Any, Fixed], ...]
 Data = tuple[Array, Array]
 Real = list[Settings]
 
-_ONLY_FOR_ROWS = ("n_classes", "solver", "tol", "pairwise", "dtype")
+_ONLY_FOR_ROWS = ("n_classes", "solver", "pairwise", "dtype")
 # An eigendecomposition costs about this many Cholesky factorisations.
 _LEAST_SWEEP = 8
 
@@ -30,13 +32,23 @@ def _output(module: Any, model: Any, x: Array) -> Array:
     return module.score_samples(model, x)[:, None]
 
 
-def _candidates(function: Callable[[Real], Any], real: Real, swept: Real, together: bool) -> Any:
+def reads_moments(module: Any, settings: Settings) -> bool:
+    return hasattr(module, "fit_moments") and not settings.get("pairwise")
+
+
+def from_moments(module: Any, summary: moments.Moments, settings: Settings) -> Any:
+    """``module.fit_moments``, given the settings of ``module.fit``."""
+    dropped = _ONLY_FOR_ROWS if module is factor else (*_ONLY_FOR_ROWS, "tol")
+    return module.fit_moments(summary, **{k: v for k, v in settings.items() if k not in dropped})
+
+
+def _candidates(function: Callable[[Real], Any], real: Real, swept: Real) -> Any:
     def one(own: Real) -> Any:
         return function([shared | part for shared, part in zip(real, own, strict=True)])
 
     if not any(swept):
         return jax.tree.map(lambda leaf: leaf[None], one(swept))
-    return jax.vmap(one)(swept) if together else lax.map(one, swept)
+    return lax.map(one, swept)
 
 
 def by_refit(
@@ -56,7 +68,7 @@ def by_refit(
                     rows, held_out = (module.transform(model, part) for part in (rows, held_out))
             return _output(module, model, held_out), status
 
-        return _candidates(candidate, real, swept, together=False)
+        return _candidates(candidate, real, swept)
 
     return jax.vmap(unit)(*units)
 
@@ -67,9 +79,7 @@ def by_moments(
     """Fit each fold from the merged moments of the others. Outputs are (P, F, G, rows, K)."""
     (module, fixed), (x, weights) = stages[0], data
     n_classes, dtype = dict(fixed).get("n_classes", 1), dict(fixed).get("dtype")
-    kept = {name: value for name, value in fixed if name not in _ONLY_FOR_ROWS}
-    if module is lda and len(swept[0].get("shrinkage", ())) >= _LEAST_SWEEP:
-        kept["sweep"] = True
+    only_shrinkage = module is lda and swept[0].keys() == {"shrinkage"}
 
     def summarise(rows: Array, own_labels: Array, own_weights: Array) -> moments.Moments:
         y = own_labels if n_classes > 1 else None
@@ -77,11 +87,22 @@ def by_moments(
 
     def fold(summary: moments.Moments, rows: Array) -> tuple[Array, Array]:
         def candidate(settings: Real) -> tuple[Array, Array]:
-            own = {k: v for k, v in settings[0].items() if k != "tol" or module is factor}
-            model = module.fit_moments(summary, **kept, **own)
+            model = from_moments(module, summary, dict(fixed) | settings[0])
             return _output(module, model, rows), model.status
 
-        return _candidates(candidate, real, swept, together="sweep" in kept)
+        def shrunk(amount: Array) -> tuple[Array, Array]:
+            settings = dict(fixed) | real[0] | {"shrinkage": amount, "sweep": True}
+            model = from_moments(lda, summary, settings)
+            # The centre does not depend on the shrinkage, so the rows are centred only once.
+            priors = discriminant.weigh_classes(
+                summary.counts, real[0].get("priors"), summary.status
+            ).priors
+            centre = moments.centred_means(summary, priors)[0]
+            return _output(lda, replace(model, xbar=centre), rows), model.status
+
+        if only_shrinkage and len(swept[0]["shrinkage"]) >= _LEAST_SWEEP:
+            return jax.vmap(shrunk)(swept[0]["shrinkage"])
+        return _candidates(candidate, real, swept)
 
     def ordering(test: Array) -> tuple[Array, Array]:
         parts = jax.vmap(summarise)(x[test], labels, weights[test] * present)
