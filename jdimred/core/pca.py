@@ -121,9 +121,9 @@ def _finish(
 
     variance = values / divisor * common * common
     representable = (values == 0) | ((variance >= jnp.finfo(dtype).tiny) & (variance < jnp.inf))
-    left_out = jnp.minimum(n_present, n_features) - rank
+    left_out = jnp.minimum(jnp.maximum(moments.counts[0], n_present), n_features) - rank
     rest = total - jnp.sum(values)
-    noise = jnp.where(rest > 16 * eps(dtype) * total, rest, 0) * reciprocal(left_out.astype(dtype))
+    noise = jnp.where(rest > 16 * eps(dtype) * total, rest, 0) * reciprocal(left_out)
     status = unless_fatal(
         status,
         flag(~representable, Status.OUT_OF_RANGE)

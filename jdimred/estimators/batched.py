@@ -2,9 +2,9 @@
 
 import operator
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,26 +14,15 @@ from sklearn.utils.metaestimators import available_if
 
 from jdimred._runtime import batches, buckets, placement
 from jdimred._runtime.batches import Batch
-from jdimred._runtime.single import Job
-from jdimred.core import FATAL
 from jdimred.estimators._support import members as reading
 from jdimred.estimators._support import messages
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Estimator, Schema, looks_wrong, unusable_rows
 from jdimred.estimators._support.classifier import decode
+from jdimred.estimators._support.groups import STACKED_STEPS, fit_groups
 from jdimred.estimators._support.members import Members
 
-# A stack compiles for one shape only, so it can afford buckets that pad less.
-_STACKED_STEPS = 8
 _FILLERS = {"f": np.nan, "i": -1, "b": False}
-
-
-class _Group(NamedTuple):
-    """Stacked models of one shape, and the place among them of each member that they serve."""
-
-    models: Any
-    members: np.ndarray
-    places: np.ndarray
 
 
 def _has(method: str) -> Any:
@@ -95,7 +84,7 @@ class Batched(BaseEstimator):
     def _fit(self, template: Estimator, members: Members, ys: Any, sample_weight: Any) -> Self:
         n_features, names = self._common_columns(members)
         batch, classes = reading.read_batch(members, ys, sample_weight, template._supervised)
-        groups, cautions = _fit_groups(template, members, batch, classes, names)
+        groups, cautions = fit_groups(template, members, batch, classes, names)
         if not groups:
             raise ValueError(f"No dataset could be fitted. Dataset 0: {members.errors[0]}")
 
@@ -230,7 +219,7 @@ class Batched(BaseEstimator):
             usable = np.isin(served, members.usable)
             sizes = n_rows[served]
             if not isinstance(members.xs, jax.Array):
-                steps = _STACKED_STEPS if members.stacked else 1
+                steps = STACKED_STEPS if members.stacked else 1
                 distinct, which = np.unique(np.maximum(sizes, 8), return_inverse=True)
                 sizes = np.array([buckets.round_up(int(size), steps) for size in distinct])[which]
             for size in np.unique(sizes[usable]).tolist():
@@ -340,55 +329,3 @@ class Batched(BaseEstimator):
         """The names of the columns of a stacked `transform`."""
         self._require_fit()
         return self[int(self._widths.argmax())].get_feature_names_out(input_features)
-
-
-def _plan(template: Estimator, members: Members, n_classes: int) -> list[tuple[Job, np.ndarray]]:
-    """The distinct jobs, each with the members that take it."""
-    steps = None if isinstance(members.xs, jax.Array) else _STACKED_STEPS if members.stacked else 1
-    if members.stacked:
-        n_rows, n_features = members.shapes[0].tolist()
-        return [(template._job(n_rows, n_features, n_classes, steps), members.usable)]
-    members.attempt(lambda index: template._check_size(*members.shapes[index].tolist()))
-    by_shape = defaultdict(list)
-    jobs: dict[Any, Job] = {}
-    served: dict[Any, list[int]] = defaultdict(list)
-    for index in members.usable.tolist():
-        by_shape[tuple(members.shapes[index].tolist())].append(index)
-    for (n_rows, n_features), indices in by_shape.items():
-        job = template._job(n_rows, n_features, n_classes, steps)
-        key = (job.shape, job.settings.get("n_landmarks"))
-        jobs.setdefault(key, job)
-        served[key] += indices
-    return [(jobs[key], np.sort(served[key])) for key in jobs]
-
-
-def _fit_groups(
-    template: Estimator, members: Members, batch: Batch, classes: Any, names: Any
-) -> tuple[list[_Group], dict[int, str]]:
-    """Fit the usable members, refitting those that a stricter job may help."""
-    groups: list[_Group] = []
-    cautions: dict[int, str] = {}
-    n_classes = 0 if classes is None else len(classes)
-    pending = _plan(template, members, n_classes) if members.usable.size else []
-    while pending:
-        job, served = pending.pop()
-        models = batches.fit(job, batch, served)
-        statuses = np.asarray(models.status)
-        done = statuses == 0
-        dtype = job.dtype(batches.like_member(members.xs, served[0]))
-        for status in np.unique(statuses[~done]).tolist():
-            places = np.flatnonzero(statuses == status)
-            if status & FATAL:
-                for index in served[places].tolist():
-                    members.errors[index] = template._failure(status, batch[index], names)
-            elif stricter := template._stricter(job, status, dtype):
-                pending.append((stricter, served[places]))
-            else:
-                done[places] = True
-                # Only the first member's text is ever shown.
-                first = batches.take(models, int(places[0])), batch[int(served[places[0]])]
-                if text := " ".join(text for _, text in template._cautions(*first, names)):
-                    cautions |= dict.fromkeys(served[places].tolist(), text)
-        if done.any():
-            groups.append(_Group(models, served[done], np.flatnonzero(done)))
-    return groups, cautions

@@ -144,7 +144,7 @@ def bootstrap(
         job = template._job(*problem.x.shape, problem.n_classes, 8)
 
         parts: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
-        for size in blocks(count, problem.x.size, "Resamples"):
+        for size in blocks(count, max(job.cells // 4, len(problem)), "Resamples"):
             values, statuses = refits(template, job, problem, _resample(problem, rng, size))
             for name in kinds:
                 parts[name].append(_cut(values[name][statuses & FATAL == 0], kinds[name], width))

@@ -35,7 +35,7 @@ def tracked(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
 
 def blocks(total: int, cells_each: int, label: str) -> Iterator[int]:
     """Sizes that add up to ``total``, each a moment's work and a modest amount of memory."""
-    size = max(min((1 << 25) // cells_each, 256), 1)
+    size = max(min((1 << 25) // cells_each, 1024), 1)
     size = 1 << (size.bit_length() - 1)
     sizes = [min(size, total - start) for start in range(0, total, size)]
     return tracked(sizes, len(sizes), label)
