@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jdimred.estimators._support import inputs
 from jdimred.estimators._support import members as reading
 from jdimred.estimators.batched import Batched, report
 from jdimred.experiments._progress import tracked
@@ -53,7 +54,8 @@ def for_each(experiment: Callable[..., Any], estimator: Any, x: Any, **per_row: 
     """
     if not isinstance(estimator, Batched):
         return experiment(estimator, x, **per_row)
-    tables = list(x.values() if isinstance(x, dict) else x)
+    x = inputs.as_array(x)
+    tables = list(np.asarray(x) if getattr(x, "ndim", 0) == 3 else x)
     if not tables:
         raise ValueError("The batch is empty.")
     shared = {
