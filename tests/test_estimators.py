@@ -1,7 +1,9 @@
 """What every estimator promises."""
 
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from jdimred import GDA, LDA, PCA, FactorAnalysis, StandardScaler
 from jdimred._numerics import hardware
+from jdimred._runtime import calls
 from tests.helpers import close, labelled
 
 ESTIMATORS = {
@@ -194,6 +197,16 @@ def test_200_row_counts_compile_at_most_25_programs(model, sizes, rng, compilati
     for size in sizes.astype(int):
         model.fit(x[:size], y[:size]).transform(x[:size])
     assert 0 < len(compilations) <= 25
+
+
+def test_old_programs_are_freed(monkeypatch, rng):
+    monkeypatch.setattr(calls, "_program", lru_cache(2)(calls._program.__wrapped__))
+    live = []
+    for n_features in range(31, 37):
+        StandardScaler().fit(rng.standard_normal((9, n_features)))
+        gc.collect()
+        live.append(len(jax.devices()[0].client.live_executables()))
+    assert live[-1] <= live[1]
 
 
 def test_threads_in_mixed_precisions(data):

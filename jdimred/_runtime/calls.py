@@ -1,7 +1,7 @@
 """Compiled calls of core functions, for one dataset or a stack of them."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -11,6 +11,10 @@ from jdimred._numerics import hardware
 
 Settings = dict[str, Any]
 Fixed = tuple[tuple[str, Any], ...]
+
+# Each CPU program holds hundreds of memory maps. Linux allows a process 65,530, and the
+# compiler crashes beyond that.
+_MOST_PROGRAMS = 64
 
 
 def split(settings: Settings) -> tuple[Fixed, Settings]:
@@ -49,13 +53,27 @@ def effort_for(cells: int) -> int | None:
 
 
 @cache
-def _jit(function: Callable[..., Any], platform: str, effort: int | None, **options: Any) -> Any:
-    return jax.jit(function, compiler_options=_compiler_options(platform, effort), **options)
+def _jit(function: Callable[..., Any], platform: str, **options: Any) -> Any:
+    return jax.jit(function, compiler_options=_compiler_options(platform, None), **options)
 
 
-def jit(function: Callable[..., Any], effort: int | None = None, **options: Any) -> Any:
+def jit(function: Callable[..., Any], **options: Any) -> Any:
     """``jax.jit`` with the compiler options that suit the platform in use."""
-    return _jit(function, hardware.platform(), effort, **options)
+    return _jit(function, hardware.platform(), **options)
+
+
+@lru_cache(maxsize=_MOST_PROGRAMS)
+def _program(
+    function: Callable[..., Any],
+    fixed: Fixed,
+    stacked: bool,
+    platform: str,
+    effort: int | None,
+    layout: object,
+) -> Any:
+    """A compiled function for one ``layout`` of data, which JAX frees once it is evicted."""
+    options = _compiler_options(platform, effort)
+    return jax.jit(partial(_invoke, function, fixed, stacked), compiler_options=options)
 
 
 def call(
@@ -68,6 +86,8 @@ def call(
 ) -> Any:
     """Call ``function``, mapped over the first axis of all data if ``stacked``."""
     fixed, traced = split(settings or {})
-    inside_trace = isinstance(data[-1], jax.core.Tracer)
-    invoke = _invoke if inside_trace else jit(_invoke, effort, static_argnums=(0, 1, 2))
-    return invoke(function, fixed, stacked, data, keyed_data, traced)
+    if isinstance(data[-1], jax.core.Tracer):
+        return _invoke(function, fixed, stacked, data, keyed_data, traced)
+    layout = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(data))
+    program = _program(function, fixed, stacked, hardware.platform(), effort, layout)
+    return program(data, keyed_data, traced)
