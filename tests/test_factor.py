@@ -171,6 +171,13 @@ def test_wide_data_builds_no_square_matrix():
     assert "777,777" not in program
 
 
+def test_the_likelihood_of_many_float32_rows():
+    x = questionnaires(1, 3000, 80, 7)[0][0]
+    model = FactorAnalysis(7).fit(x)
+    normal = stats.multivariate_normal(model.mean_, model.get_covariance().astype(float))
+    close(model.score_samples(x), normal.logpdf(x), 1e-5)
+
+
 def test_scores(x):
     z, model = (x - x.mean(0)) / x.std(0), FactorAnalysis(2, rotation="oblimin").fit(x)
     close(model.transform(x), z @ np.linalg.solve(np.corrcoef(x.T), model.structure_), 1e-7)

@@ -338,9 +338,10 @@ def score_samples(model: FactorModel, x: ArrayLike) -> Array:
 
     def log_likelihood(tile: Array) -> Array:
         z, seen, scores, log_determinant = _posterior(model, tile, 1.0)
-        residuals = z - inner(scores, model.unrotated_loadings)
-        per_cell = jnp.where(seen, residuals**2 / psi + constants, 0)
-        return -(jnp.sum(per_cell, axis=1) + jnp.sum(scores**2, axis=1) + log_determinant) / 2
+        residuals = jnp.where(seen, z - inner(scores, model.unrotated_loadings), 0)
+        # As products: JAX 0.10.2 on a CPU gets the fused sum wrong for some shapes.
+        cells = matmul(residuals**2, 1 / psi) + matmul(seen.astype(z.dtype), constants)
+        return -(cells + jnp.sum(scores**2, axis=1) + log_determinant) / 2
 
     return map_rows(log_likelihood, as_table(x, psi.shape[0]), model.rotation_matrix.size)
 
