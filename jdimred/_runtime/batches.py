@@ -100,7 +100,7 @@ def _one_by_one(xs: PerMember, index: int, dtype: np.dtype) -> bool:
     return large or single.must_narrow(dtype)
 
 
-def _stack(results: list[Any]) -> Any:
+def stack(results: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
@@ -109,7 +109,7 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
     xs, first = batch.xs, like_member(batch.xs, members[0])
     dtype, on_device = job.dtype(first), isinstance(xs, jax.Array)
     if _one_by_one(xs, members[0], dtype):
-        return _stack([single.fit(job, batch[index]) for index in members])
+        return stack([single.fit(job, batch[index]) for index in members])
     n_rows, storage = job.shape[0], _storage(xs, members)
 
     def chunk_weights(indices: np.ndarray) -> AnyArray | None:
@@ -153,7 +153,7 @@ def apply(
             single.apply(function, take(models, place), table, inverse)
             for place, table in zip(places, tables, strict=True)
         )
-        return _stack([placement.resized(result, 0, shape[0]) for result in singles])
+        return stack([placement.resized(result, 0, shape[0]) for result in singles])
     width = max(shape[1], single.widest(models, stacked=True))
     if on_device:
         xs = placement.resized(xs, 2, shape[1])  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -153,13 +153,9 @@ class HostRows(Rows):
         return part
 
     def _fold(self, step: Partial, carry: Any, size: int, indices: Iterable[int]) -> Any:
-        """With no carry to start from, ``step`` is a term to sum."""
-        advance, term = calls.jit(_step, donate_argnums=1), step if carry is None else None
+        advance = calls.jit(_step, donate_argnums=1)
         for index in indices:
-            part = self._part(index, size)
-            if carry is None:
-                step, carry = adding(step), calls.jit(_zeros_like_term)(term, part)
-            carry = advance(step, carry, part)
+            carry = advance(step, carry, self._part(index, size))
             if hardware.on_cpu() or not self._keeps:
                 # Dispatch runs ahead of the device, and would pile up copies.
                 jax.tree.leaves(carry)[0].block_until_ready()
@@ -177,7 +173,12 @@ class HostRows(Rows):
             # Transfers overlap only if all are under way before anything waits for one.
             for index in range(count):
                 self._part(index, size)
-        sums = threads.in_lanes(partial(self._fold, term, None, size), count, lanes)
+        first = self._part(0, size)
+
+        def lane(indices: Iterable[int]) -> Any:
+            return self._fold(adding(term), calls.jit(_zeros_like_term)(term, first), size, indices)
+
+        sums = threads.in_lanes(lane, count, lanes)
         return reduce(calls.jit(_add, donate_argnums=0), sums)
 
 

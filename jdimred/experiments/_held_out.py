@@ -111,8 +111,7 @@ class HeldOut:
 
     def __call__(self, orders: np.ndarray) -> np.ndarray | None:
         """None if some fit failed or stayed imprecise, which real estimators have to settle."""
-        shape = (len(orders), self._count, len(self._folds.held_out), self._problem.n_classes or 1)
-        outputs = np.empty(shape, self._dtype)
+        outputs = self._empty(len(orders), self._count)
         for sweep in tracked(self._sweeps, len(self._sweeps), "Settings"):
             with placement.precision(self._dtype):
                 found, status = self._run(sweep, orders)
@@ -126,6 +125,10 @@ class HeldOut:
             outputs[:, sweep.candidates] = found
         return outputs
 
+    def _empty(self, n_orders: int, n_candidates: int) -> np.ndarray:
+        each = (len(self._folds.held_out), self._problem.n_classes or 1)
+        return np.empty((n_orders, n_candidates, *each), self._dtype)
+
     def _run(self, sweep: _Sweep, orders: np.ndarray) -> tuple[np.ndarray, int]:
         folds, n_features = self._folds, self._problem.x.shape[1]
         module, fixed = sweep.stages[0][0], dict(sweep.stages[0][1])
@@ -136,13 +139,7 @@ class HeldOut:
                 return self._by_formula(sweep, orders)
             if len(folds) * n_features**2 <= _MOST_SCATTER_CELLS:
                 return self._by_moments(sweep, orders)
-        shape = (
-            len(orders),
-            len(sweep.candidates),
-            len(folds.held_out),
-            self._problem.n_classes or 1,
-        )
-        outputs = np.empty(shape, self._dtype)
+        outputs = self._empty(len(orders), len(sweep.candidates))
         units = np.argwhere(np.ones((len(orders), len(folds)), bool))
         return outputs, self._by_refit(sweep, orders, units, outputs)
 

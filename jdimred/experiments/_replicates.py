@@ -31,8 +31,7 @@ def _of_moments(module: Any, fixed: calls.Fixed, real: Any, summaries: Any) -> A
 
 def _one_by_one(module: Any, job: Job, problem: Problem, weights: np.ndarray) -> Any:
     models = [single.fit(job, Dataset(problem.x, problem.codes, own)) for own in weights]
-    found = [(quantities(module, model), model.status) for model in models]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+    return batches.stack([(quantities(module, model), model.status) for model in models])
 
 
 def _compiled(module: Any, job: Job, problem: Problem, weights: np.ndarray, shortcut: bool) -> Any:
