@@ -273,7 +273,7 @@ def factors(gpu, count, batch=False):
     ours = (_fit_batch if batch else _fit)("jdimred.FactorAnalysis", n_components=count)
     found = [Contender(OURS, OURS, ours, _likelihood_of)]
     peer = partial(_fit_each if batch else _fit, "sklearn.decomposition.FactorAnalysis")
-    # The exact SVD of the large table takes over a minute.
+    # "lapack" takes a full SVD of the table at every step, so only small tables try it.
     for solver in ("lapack", "randomized") if batch else ("randomized",):
         name = f"scikit-learn{' loop' * batch}, {solver}"
         run = peer(n_components=count, svd_method=solver)
