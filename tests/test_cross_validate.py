@@ -20,8 +20,9 @@ from jdimred import (
     cross_validate,
     permutation_test,
 )
+from jdimred._runtime import progress
 from jdimred.core import folds
-from jdimred.experiments import _progress, _scoring
+from jdimred.experiments import _scoring
 from tests.helpers import close, frame, reference, rows, values
 
 LOG_LOSS = "neg_log_loss"
@@ -195,7 +196,7 @@ def test_a_bar_is_drawn_on_a_terminal_and_ctrl_c_stops_the_work(data, monkeypatc
                 signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         permutation_test(LDA(), *data, 100_000)
     assert sys.stderr.getvalue().count("Permutations [") == 2

@@ -17,13 +17,13 @@ from sklearn.pipeline import Pipeline
 from jdimred._numerics import hardware
 from jdimred._runtime import batches, buckets, calls, placement
 from jdimred._runtime.placement import FLOAT32, FLOAT64
+from jdimred._runtime.progress import tracked
 from jdimred.core import FATAL, Status, lda
 from jdimred.core._solvers.within_class import ROWS_PER_COLUMN
 from jdimred.estimators import PCA, StandardScaler
 from jdimred.estimators._support.base import Estimator
 from jdimred.experiments import _programs
 from jdimred.experiments._problem import Folds, Problem
-from jdimred.experiments._progress import tracked
 
 IMPRECISE = int(Status.UNRESOLVED | Status.NOT_CONVERGED)
 _MOST_SCATTER_CELLS = 1 << 26

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jdimred._runtime.progress import tracked
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support import members as reading
 from jdimred.estimators.batched import Batched, report
-from jdimred.experiments._progress import tracked
 
 
 @dataclass(frozen=True)

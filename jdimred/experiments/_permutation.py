@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jdimred._runtime.progress import blocks
 from jdimred.estimators._support import inputs
 from jdimred.experiments._members import for_each
 from jdimred.experiments._problem import Problem, generator, split
-from jdimred.experiments._progress import blocks
 from jdimred.experiments._scoring import Scorer
 
 

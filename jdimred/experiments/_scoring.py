@@ -10,9 +10,9 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from jdimred._runtime import placement, single
+from jdimred._runtime.progress import tracked
 from jdimred.experiments._held_out import HeldOut, steps_of
 from jdimred.experiments._problem import Folds, Problem
-from jdimred.experiments._progress import tracked
 
 
 def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any:
