@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.data import questionnaires
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, bootstrap
-from jdimred.experiments._problem import Problem
+from jdimred.estimators._support.problem import Problem
 from jdimred.experiments._replicates import refits
 from tests.helpers import close, labelled
 

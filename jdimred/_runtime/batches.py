@@ -124,7 +124,8 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
     def compute(positions: np.ndarray) -> Any:
         indices, labels = members[positions], batch.labels
         if labels is not None:
-            labels = _gather(labels, indices, (n_rows,), np.dtype(np.int32))
+            kind = single.label_dtype(labels[indices[0]], dtype)
+            labels = _gather(labels, indices, (n_rows,), kind)
         arguments = job.arguments(_gather(xs, indices, job.shape, storage), labels)
         return job.run(arguments, chunk_weights(indices), stacked=True)
 

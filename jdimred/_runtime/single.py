@@ -29,7 +29,7 @@ class Job:
 
     ``shiftable`` says that moving all rows by a vector only moves the model's locations.
     ``largest_factorisation`` is the order of the largest matrix that LAPACK is expected to see,
-    and ``width`` the number of kernel values a row.
+    and ``width`` the number of kernel values a row. ``windowed`` says that the fit reads `Rows`.
     """
 
     fit: Any
@@ -38,6 +38,7 @@ class Job:
     shiftable: bool = True
     largest_factorisation: int = 0
     width: int = 0
+    windowed: bool = True
 
     @property
     def cells(self) -> int:
@@ -97,6 +98,11 @@ def centre(data: Dataset, shiftable: bool) -> np.ndarray:
     )
 
 
+def label_dtype(labels: Any, dtype: np.dtype) -> np.dtype:
+    """Class codes are int32, and a numeric target has the working dtype."""
+    return dtype if labels is not None and labels.dtype.kind == "f" else np.dtype(np.int32)
+
+
 def fit(job: Job, data: Dataset) -> Any:
     """The fitted model: on the device for a device table, else in NumPy arrays."""
     x, dtype = data.x, job.dtype(data.x)
@@ -110,12 +116,12 @@ def fit(job: Job, data: Dataset) -> Any:
             model = job.run(arguments, data.weights)
             model.status.block_until_ready()
             return model
-        in_windows = host_rows.is_large(x) and job.shape[1] == x.shape[1]
+        in_windows = job.windowed and host_rows.is_large(x) and job.shape[1] == x.shape[1]
         n_rows = job.shape[0]
         if in_windows and n_rows >= x.shape[1] and n_rows != job.width:
             # Only the weights and labels are padded, which costs next to nothing.
             n_rows = buckets.power_of_four(n_rows)
-        weights, labels = np.zeros(n_rows, dtype), np.zeros(n_rows, np.int32)
+        weights, labels = np.zeros(n_rows, dtype), np.zeros(n_rows, label_dtype(data.labels, dtype))
         weights[: len(x)] = 1 if data.weights is None else data.weights
         labels[: len(x)] = 0 if data.labels is None else data.labels
         if in_windows:
@@ -162,7 +168,8 @@ def _apply_narrowed(
     function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool
 ) -> AnyArray:
     model = placement.to_host(model)
-    offset = [*placement.locations(model).values()][-1] * getattr(model, "with_mean", True)
+    places = placement.locations(model).values()
+    offset = [np.zeros(()), *places][-1] * getattr(model, "with_mean", True)
     model = placement.cast(placement.shifted(model, -offset), FLOAT32)
     table = narrowed(x, 0 if inverse else offset)  # type: ignore[arg-type]
     result = apply(function, model, table)

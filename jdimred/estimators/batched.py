@@ -29,6 +29,16 @@ def _has(method: str) -> Any:
     return available_if(lambda self: hasattr(self.estimator, method))
 
 
+def _computes(method: str, function: str | None = None) -> Any:
+    """Available if the estimator has the method and its core has the function behind it."""
+    return available_if(
+        lambda self: (
+            hasattr(self.estimator, method)
+            and any(hasattr(self.estimator._core, name) for name in (function or method).split())
+        )
+    )
+
+
 def report(problems: dict[int, str], total: int, what: str) -> None:
     """One warning for all the members that have a problem."""
     if problems:
@@ -83,7 +93,7 @@ class Batched(BaseEstimator):
 
     def _fit(self, template: Estimator, members: Members, ys: Any, sample_weight: Any) -> Self:
         n_features, names = self._common_columns(members)
-        batch, classes = reading.read_batch(members, ys, sample_weight, template._supervised)
+        batch, classes = reading.read_batch(members, ys, sample_weight, template)
         groups, cautions = fit_groups(template, members, batch, classes, names)
         if not groups:
             raise ValueError(f"No dataset could be fitted. Dataset 0: {members.errors[0]}")
@@ -163,9 +173,11 @@ class Batched(BaseEstimator):
             out = parts[0][1]
         else:
             like = parts[0][1]
-            out = np.full((len(self), *like.shape[1:]), _FILLERS[like.dtype.kind], like.dtype)
+            shape = np.max([values.shape for _, values in parts], axis=0)[1:]
+            out = np.full((len(self), *shape), _FILLERS[like.dtype.kind], like.dtype)
             for served, values in parts:
-                out[served] = values
+                corner: Any = (served, *map(slice, values.shape[1:]))
+                out[corner] = values
         if device is None:
             return np.require(out, requirements="W")
         return out if isinstance(out, jax.Array) else self._placed(out, device)
@@ -275,19 +287,19 @@ class Batched(BaseEstimator):
         xs = list(xs) if isinstance(xs, Iterator) else xs
         return self.fit(xs, ys, sample_weight).transform(xs)
 
-    @_has("inverse_transform")
+    @_computes("inverse_transform")
     def inverse_transform(self, xs: Any) -> Any:
         return self._apply("inverse_transform", xs)[0]
 
-    @_has("predict_proba")
+    @_computes("predict_proba")
     def predict_proba(self, xs: Any) -> Any:
         return self._apply("predict_proba", xs)[0]
 
-    @_has("predict_log_proba")
+    @_computes("predict_log_proba")
     def predict_log_proba(self, xs: Any) -> Any:
         return self._apply("predict_log_proba", xs)[0]
 
-    @_has("decision_function")
+    @_computes("decision_function")
     def decision_function(self, xs: Any) -> Any:
         return self._apply("decision_function", xs)[0]
 
@@ -296,17 +308,17 @@ class Batched(BaseEstimator):
         missing = np.asarray(codes) < 0
         return np.ma.MaskedArray(np.asarray(labels), missing) if missing.any() else labels
 
-    @_has("predict")
+    @_computes("predict")
     def predict(self, xs: Any) -> Any:
         """Each dataset's predicted labels, masked where there is no prediction."""
         codes, members = self._apply("predict", xs)
         return self._labels(codes) if members.stacked else [self._labels(part) for part in codes]
 
-    @_has("score_samples")
+    @_computes("score_samples")
     def score_samples(self, xs: Any) -> Any:
         return self._apply("score_samples", xs)[0]
 
-    @_has("score")
+    @_computes("score", "predict score_samples")
     def score(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> np.ndarray:
         """Each dataset's accuracy or mean log likelihood, and NaN for one that failed."""
         supervised = self.estimator._supervised
@@ -324,6 +336,11 @@ class Batched(BaseEstimator):
                 values = self.classes_[values] == labels[index]
             scores[index] = np.average(values, weights=None if weights is None else weights[index])
         return scores
+
+    @_has("get_support")
+    def get_support(self) -> Any:
+        """Which columns each dataset keeps, (b, d)."""
+        return self.support_
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns of a stacked `transform`."""

@@ -11,9 +11,9 @@ from jdimred._runtime import placement
 from jdimred._runtime.progress import blocks
 from jdimred.core import FATAL, factor, lda
 from jdimred.estimators._support import inputs
+from jdimred.estimators._support.problem import Problem, generator
 from jdimred.experiments import _alignment
 from jdimred.experiments._members import for_each
-from jdimred.experiments._problem import Problem, generator
 from jdimred.experiments._replicates import refits
 
 

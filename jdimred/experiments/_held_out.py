@@ -22,8 +22,8 @@ from jdimred.core import FATAL, Status, lda
 from jdimred.core._solvers.within_class import ROWS_PER_COLUMN
 from jdimred.estimators import PCA, StandardScaler
 from jdimred.estimators._support.base import Estimator
+from jdimred.estimators._support.problem import Folds, Problem
 from jdimred.experiments import _programs
-from jdimred.experiments._problem import Folds, Problem
 
 IMPRECISE = int(Status.UNRESOLVED | Status.NOT_CONVERGED)
 _MOST_SCATTER_CELLS = 1 << 26

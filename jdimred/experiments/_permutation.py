@@ -7,8 +7,8 @@ import numpy as np
 
 from jdimred._runtime.progress import blocks
 from jdimred.estimators._support import inputs
+from jdimred.estimators._support.problem import Problem, generator, split
 from jdimred.experiments._members import for_each
-from jdimred.experiments._problem import Problem, generator, split
 from jdimred.experiments._scoring import Scorer
 
 

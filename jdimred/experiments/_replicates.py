@@ -9,9 +9,9 @@ from jdimred._runtime import batches, buckets, calls, placement, single
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import FATAL, folds
 from jdimred.estimators._support.base import Estimator
+from jdimred.estimators._support.problem import Problem
 from jdimred.experiments import _programs
 from jdimred.experiments._alignment import Values, quantities
-from jdimred.experiments._problem import Problem
 
 # Beyond this a row's outer product costs more to store than to compute again.
 _MOST_COLUMNS_FOR_ONE_PRODUCT = 128

@@ -11,8 +11,8 @@ from sklearn.utils.validation import has_fit_parameter
 
 from jdimred._runtime import placement, single
 from jdimred._runtime.progress import tracked
+from jdimred.estimators._support.problem import Folds, Problem
 from jdimred.experiments._held_out import HeldOut, steps_of
-from jdimred.experiments._problem import Folds, Problem
 
 
 def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any:

@@ -57,10 +57,20 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     _core: ModuleType
     _supervised = False
+    _takes_numbers = False
+    _fits_alone = False
     model_: Any
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         """The checked keywords of the core's ``fit``, for a table padded to ``shape``."""
+        raise NotImplementedError
+
+    def _encode(self, labels: np.ndarray, weights: Any) -> tuple[np.ndarray | None, np.ndarray]:
+        """The classes and each row's code; or None and float64 values, for a numeric target."""
+        return inputs.encode(labels, weights)
+
+    def _fit_alone(self, data: Dataset, classes: np.ndarray | None, names: Any) -> Any:
+        """The model of one member of a batch, if ``_fits_alone``: the host drives such a fit."""
         raise NotImplementedError
 
     def _check_size(self, n_rows: int, n_features: int) -> None:
@@ -137,8 +147,8 @@ class Estimator(TransformerMixin, BaseEstimator):
             )
         if self._supervised:
             labels = inputs.labels(y, len(x))
-            inputs.check_labels(labels, weights)
-            classes, codes = inputs.encode(labels, weights)
+            inputs.check_labels(labels, weights, self._takes_numbers)
+            classes, codes = self._encode(labels, weights)
         schema = Schema(x.shape[1], column_names(X), classes, placement.result_dtype(x))
         return Dataset(x, codes, weights), schema
 
@@ -174,6 +184,9 @@ class Estimator(TransformerMixin, BaseEstimator):
         """The columns that the core expects; more than the user's if the model is padded."""
         return [*placement.locations(model).values()][-1].shape[-1]
 
+    def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
+        return single.apply(function, self.model_, table, inverse)
+
     def _apply(self, function: Callable[..., Any], X: Any, inverse: bool = False) -> AnyArray:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
@@ -188,7 +201,7 @@ class Estimator(TransformerMixin, BaseEstimator):
                 f"{expected} features as input."
             )
         table = placement.resized(x, 1, self._input_width(self.model_, inverse))
-        result = single.apply(function, self.model_, table, inverse)
+        result = self._evaluate(function, table, inverse)
         if isinstance(result, jax.core.Tracer):
             return result
         if looks_wrong(result) and (reason := unusable_rows(x, result, names, self._gaps())):

@@ -49,6 +49,11 @@ def fit_groups(
     template: Estimator, members: Members, batch: Batch, classes: Any, names: Any
 ) -> tuple[list[Group], dict[int, str]]:
     """Fit the usable members, refitting those that a stricter job may help."""
+    if template._fits_alone:
+        alone = members.attempt(lambda index: template._fit_alone(batch[index], classes, names))
+        served = members.usable
+        stacked = batches.stack([alone[index] for index in served]) if served.size else None
+        return [Group(stacked, served, np.arange(len(served)))] if served.size else [], {}
     groups: list[Group] = []
     cautions: dict[int, str] = {}
     n_classes = 0 if classes is None else len(classes)

@@ -92,8 +92,10 @@ def _is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def check_labels(array: np.ndarray, row_weights: np.ndarray | None) -> None:
-    """Refuse labels of present rows that are missing or are measurements."""
+def check_labels(
+    array: np.ndarray, row_weights: np.ndarray | None, continuous: bool = False
+) -> None:
+    """Refuse labels of present rows that are missing or, unless ``continuous``, measurements."""
     if array.dtype.kind not in "fO":
         return
     present = np.ones(array.shape, bool) if row_weights is None else row_weights != 0
@@ -105,7 +107,7 @@ def check_labels(array: np.ndarray, row_weights: np.ndarray | None) -> None:
     if (missing & present).any():
         row = np.argwhere(missing & present)[0, -1]
         raise ValueError(f"Input y contains NaN or a missing label, first in row {row}.")
-    if array.dtype.kind == "f" and (array[present] % 1).any():
+    if not continuous and array.dtype.kind == "f" and (array[present] % 1).any():
         raise ValueError("Unknown label type: y is continuous, but it must hold class labels.")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jdimred._runtime import placement
 from jdimred._runtime.batches import Batch, PerMember
 from jdimred.estimators._support import inputs
-from jdimred.estimators._support.base import column_names
+from jdimred.estimators._support.base import Estimator, column_names
 
 
 @dataclass
@@ -106,7 +106,7 @@ def read_weights(members: Members, value: Any) -> Any:
     return members.attempt(lambda i: inputs.weights(given[i], (int(members.shapes[i, 0]),)))
 
 
-def read_labels(members: Members, value: Any, weights: Any) -> Any:
+def read_labels(members: Members, value: Any, weights: Any, continuous: bool = False) -> Any:
     if value is None:
         raise ValueError("This estimator requires ys to be passed, but it is None.")
     given = per_member("ys", value, len(members))
@@ -116,22 +116,22 @@ def read_labels(members: Members, value: Any, weights: Any) -> Any:
 
     def checked(index: int) -> np.ndarray:
         labels = inputs.labels(given[index], members.shapes[index, 0])
-        inputs.check_labels(labels, None if weights is None else weights[index])
+        inputs.check_labels(labels, None if weights is None else weights[index], continuous)
         return labels
 
     return members.attempt(checked)
 
 
 def read_batch(
-    members: Members, ys: Any, sample_weight: Any, supervised: bool
+    members: Members, ys: Any, sample_weight: Any, template: Estimator
 ) -> tuple[Batch, Any]:
     """The batch with its weights and class codes, and the classes of all members together."""
     weights = read_weights(members, sample_weight)
-    if not supervised:
+    if not template._supervised:
         return Batch(members.xs, None, weights), None
-    labels = read_labels(members, ys, weights)
+    labels = read_labels(members, ys, weights, template._takes_numbers)
     if isinstance(labels, np.ndarray):
-        classes, codes = inputs.encode(labels, weights)
+        classes, codes = template._encode(labels, weights)
         return Batch(members.xs, codes, weights), classes
     usable = members.usable
     if not usable.size:
@@ -139,7 +139,7 @@ def read_batch(
     if len({labels[index].dtype.kind in "US" for index in usable}) > 1:
         labels = [None if part is None else part.astype(object) for part in labels]
     joined = None if weights is None else np.concatenate([weights[index] for index in usable])
-    classes, codes = inputs.encode(np.concatenate([labels[index] for index in usable]), joined)
+    classes, codes = template._encode(np.concatenate([labels[index] for index in usable]), joined)
     for index, part in zip(
         usable, np.split(codes, np.cumsum(members.shapes[usable, 0])[:-1]), strict=True
     ):
