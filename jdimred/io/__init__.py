@@ -1,1 +1,5 @@
-"""Reading tables from files."""
+"""Saved models, and in `jdimred.io.tables` the reading of tables."""
+
+from jdimred.io.saved import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,176 @@
+"""Turn a table into a matrix: by rules learnt from it, or by those that a model remembers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from jdimred.io.preparation import POOL, Levels, Numbers, Preparation
+from jdimred.io.tables import cells, columns
+from jdimred.io.tables.table import Table, described
+
+_BLOCKS_BETWEEN_RELEASES = 128
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Columns whose part the user has named, and what the method can take.
+
+    ``for_correlations`` keeps gaps, and leaves out what would make a correlation matrix singular:
+    constant columns, and one level of each text column.
+    """
+
+    label: str | None = None
+    drop: Sequence[str] = ()
+    text: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    for_correlations: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The matrix, each row's label and name if there are any, and what was done to get them."""
+
+    features: pd.DataFrame
+    labels: np.ma.MaskedArray | None
+    row_names: np.ndarray | None
+    preparation: Preparation
+    steps: dict[str, list[str]]
+
+
+class _Matrix:
+    """Gathers columns. Each is let go as it is copied, so a large table is never held twice."""
+
+    def __init__(self, table: Table):
+        self.table = table
+        self.blocks: list[np.ndarray] = []
+
+    def _add(self, name: str, block: np.ndarray) -> None:
+        del self.table.columns[name]
+        self.blocks.append(block)
+
+    def add_numbers(self, name: str, rule: Numbers, values: np.ndarray) -> None:
+        if (gaps := np.isnan(values)).any():
+            step = "Gaps left as they are" if np.isnan(rule.fill) else "Gaps filled with the mean"
+            self.table.note(step, [f"{name} ({gaps.sum()})"])
+            values = np.where(gaps, rule.fill, values)
+        self._add(name, values[None])
+
+    def add_levels(self, name: str, rule: Levels, words: cells.Words) -> list[str]:
+        block, unknown = columns.indicators(rule, words)
+        self._add(name, block)
+        return unknown
+
+    def finish(
+        self, preparation: Preparation, labels: np.ma.MaskedArray | None, names: np.ndarray | None
+    ) -> Prepared:
+        end = sum(map(len, self.blocks))
+        matrix = np.empty((end, len(self.table.rows)))
+        while self.blocks:
+            if not len(self.blocks) % _BLOCKS_BETWEEN_RELEASES:
+                pa.default_memory_pool().release_unused()
+            block = self.blocks.pop()
+            matrix[end - len(block) : end], end = block, end - len(block)
+        features = pd.DataFrame(matrix.T, columns=preparation.names, copy=False)
+        return Prepared(features, labels, names, preparation, self.table.steps)
+
+
+def _learn_levels(matrix: _Matrix, name: str, words: cells.Words, choices: Choices) -> Levels | str:
+    if name not in choices.text:
+        if reason := columns.why_not_levels(name, words):
+            return reason
+        words, changed = columns.respelled(words)
+        matrix.table.note("Taken as a commoner spelling", [f"{name}={own}" for own in changed])
+    rule = columns.learn_levels(name, words, choices.for_correlations)
+    if len(rule.levels) < 2:
+        return columns.NAMES if POOL in rule.levels else columns.CONSTANT
+    matrix.table.note("One-hot encoded", [name])
+    if pooled := matrix.add_levels(name, rule, words):
+        matrix.table.note(f"Rare levels pooled as {POOL}", [f"{name} ({len(pooled)})"])
+    return rule
+
+
+def _learn(matrix: _Matrix, name: str, choices: Choices, is_first: bool) -> Numbers | Levels | str:
+    """Add a column to the matrix and give its rule, or give the reason for setting it aside."""
+    table, is_free = matrix.table, name not in choices.numbers
+    if name in choices.text:
+        return _learn_levels(matrix, name, cells.words(table.columns[name]), choices)
+    parsed = columns.parse(table, name)
+    if is_free and parsed.words.any():
+        words = cells.words(table.columns[name])
+        if columns.holds_dates(words):
+            return columns.DATES
+        if columns.is_named_as_id(name) or not columns.is_meant_as_numbers(words):
+            return _learn_levels(matrix, name, words, choices)
+
+    advice = f" Correct it, or pass --text {name!r} or --drop {name!r}."
+    values = columns.measurements(table, name, parsed, advice)
+    known = values[~np.isnan(values)]
+    if not known.size:
+        return columns.EMPTY
+    if is_free and columns.is_coded_date(name, known):
+        return columns.DATES
+    if is_free and columns.is_identifier(name, values, is_first):
+        return columns.NAMES
+    is_constant = known.min() == known.max()
+    if is_constant and choices.for_correlations:
+        return columns.CONSTANT
+    # A rounded mean would make a constant column vary.
+    mean = known[0] if is_constant else known.mean()
+    keeps_gaps = choices.for_correlations and len(known) < len(values)
+    rule = Numbers(name, np.nan if keeps_gaps else float(mean))
+    matrix.add_numbers(name, rule, values)
+    return rule
+
+
+def _row_names(table: Table, name: str | None) -> np.ndarray | None:
+    return None if name is None else cells.as_written(table.columns[name])
+
+
+def prepare(table: Table, choices: Choices | None = None) -> Prepared:
+    """Learn how to make numbers of ``table``, and do so. The table is used up."""
+    choices = choices or Choices()
+    label = None if choices.label is None else table.find([choices.label])[0]
+    drop, text, numbers = map(table.find, (choices.drop, choices.text, choices.numbers))
+    choices = Choices(label, drop, text, numbers, choices.for_correlations)
+    labels = None if label is None else columns.labels(table, label, label in text)
+
+    matrix, rules, aside = _Matrix(table), [], defaultdict(list)
+    for at, name in enumerate(list(table.columns)):
+        if name != label:
+            outcome = "asked" if name in drop else _learn(matrix, name, choices, at == 0)
+            if not isinstance(outcome, str):
+                rules.append(outcome)
+            # A separator at the end of each row is not worth a note.
+            elif outcome != columns.EMPTY or name != f"(column {at + 1})":
+                aside[outcome].append(name)
+    for reason, names in aside.items():
+        table.note(f"Set aside, as {reason}", names)
+    if not rules:
+        raise ValueError(f"There are no columns to analyse. {'. '.join(described(table.steps))}")
+    namer = next(iter(aside[columns.NAMES] + aside[columns.DATES]), None)
+    return matrix.finish(Preparation(rules, label, namer), labels, _row_names(table, namer))
+
+
+def prepare_like(table: Table, preparation: Preparation, text_labels: bool = True) -> Prepared:
+    """Make the columns of an earlier `prepare` from a new table, which is used up."""
+    label, namer = (
+        None if name is None else table.match([name])[0]
+        for name in (preparation.label, preparation.row_names)
+    )
+    found = table.find([rule.column for rule in preparation.rules])
+    labels = None if label is None else columns.labels(table, label, as_written=text_labels)
+    names, matrix = _row_names(table, namer), _Matrix(table)
+    for name, rule in zip(found, preparation.rules, strict=True):
+        if isinstance(rule, Numbers):
+            values = columns.measurements(table, name, columns.parse(table, name))
+            matrix.add_numbers(name, rule, values)
+        else:
+            unknown = matrix.add_levels(name, rule, cells.words(table.columns[name]))
+            step = f"pooled as {POOL}" if POOL in rule.levels else "taken as the average level"
+            table.note(f"Rare or unseen levels {step}", [f"{name}={own}" for own in unknown])
+    table.note("Not used by the model", [own for own in table.columns if own not in (label, namer)])
+    return matrix.finish(preparation, labels, names)

@@ -1,0 +1,172 @@
+"""Read a table from any kind of file."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import closing
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+import numpy as np
+import pyarrow as pa
+
+from jdimred.io.tables import cells, delimited, header, observations
+from jdimred.io.tables.table import Column, Options, Table, listed, tidy
+
+#: The tables that come with the package, and their label columns.
+BUNDLED = {"iris": "Species", "usarrests": None}
+
+
+def _pick(names: list[str], wanted: str | None, kind: str) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return wanted or names[0]
+    if not names:
+        raise ValueError(f"The file has no {kind} that holds a table.")
+    raise ValueError(f"Pass --sheet to say which {kind} to read: {listed(map(repr, names))}.")
+
+
+def _holds_a_table(sheet: Any) -> bool:
+    first = islice(sheet.values, header.SAMPLED_ROWS)
+    return sum(sum(cell is not None for cell in row) > 1 for row in first) > 2
+
+
+def _workbook(path: Path, options: Options) -> Table:
+    import openpyxl
+
+    # Its warnings are about styles and extensions, which are not read.
+    with (
+        warnings.catch_warnings(action="ignore"),
+        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+    ):
+        for sheet in book.worksheets:
+            # Some programs record a wrong size, at which reading would stop.
+            sheet.reset_dimensions()
+        titles = [sheet.title for sheet in book.worksheets]
+        # A cover or a page of notes does not make the choice ambiguous.
+        likely = [title for title in titles if options.sheet or _holds_a_table(book[title])]
+        rows = list(book[_pick(likely or titles[:1], options.sheet, "sheet")].values)
+    first = rows[: header.SAMPLED_ROWS + (options.header or 0)]
+    typed = (cell for cell in chain.from_iterable(first) if isinstance(cell, str))
+    decimal = options.decimal or cells.decimal_mark(typed, None)
+
+    def text(cell: Any) -> str:
+        if isinstance(cell, float):
+            return repr(cell).replace(".", decimal or ".")
+        return "" if cell is None else str(cell)
+
+    def name(cell: Any) -> str:
+        return "" if cell is None else tidy(str(cell))
+
+    found = header.find([list(map(name, row)) for row in first], options.header)
+    grid = list(zip_longest(found.names, *rows[found.start :]))
+    columns = [
+        pa.chunked_array([own[1:]], pa.float64())
+        if {*map(type, own[1:])} - {int, type(None)} == {float}
+        else pa.chunked_array([list(map(text, own[1:]))], pa.string())
+        for own in grid
+    ]
+    numbers = np.arange(found.start, len(rows)) + 1
+    table = Table.of([own[0] or "" for own in grid], columns, numbers)
+    table.note("Rows left out, as titles or remarks", found.passed_over)
+    table.decimal = decimal
+    return table
+
+
+def _plain(column: Column) -> Column | None:
+    """A typed column as numbers or text, or None if it is neither."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _plain(column.cast(kind.value_type))
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return column
+    try:
+        return column.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _typed(named: list[tuple[str, Column]], options: Options) -> Table:
+    plain = [(name, _plain(column)) for name, column in named]
+    kept = [(name, column) for name, column in plain if column is not None]
+    rows = np.arange(len(named[0][1]) if named else 0) + 1
+    table = Table.of([name for name, _ in kept], [column for _, column in kept], rows)
+    table.note("Set aside, as neither numbers nor text", [n for n, own in plain if own is None])
+    table.decimal = options.decimal
+    return table
+
+
+def _parquet(path: Path, options: Options) -> Table:
+    import pyarrow.parquet
+
+    stored = pyarrow.parquet.ParquetFile(path).read()
+    return _typed(list(zip(stored.column_names, stored.columns, strict=True)), options)
+
+
+def _arrays(path: Path, options: Options) -> Table:
+    """A matrix or a record array. An npz's vectors of the same length are further columns."""
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file)
+            arrays = dict(stored) if hasattr(stored, "files") else {"": stored}
+    except ValueError as error:
+        raise OSError("it must hold whole arrays of numbers or text, with no objects") from error
+    arrays = {name: own for name, own in arrays.items() if isinstance(own, np.ndarray)}
+    tables = [name for name, own in arrays.items() if own.ndim == 2 or own.dtype.names]
+    vectors = {name: own for name, own in arrays.items() if own.ndim == 1 and name not in tables}
+    named: list[tuple[str, np.ndarray]] = []
+    if tables or len(vectors) < 2:
+        main = arrays[_pick(tables, options.sheet, "2-D array")]
+        vectors = {name: own for name, own in vectors.items() if len(own) == len(main)}
+        fields = [(name, main[name]) for name in main.dtype.names or ()]
+        named = fields or [(f"x{at}", own) for at, own in enumerate(main.T)]
+    named += vectors.items()
+    if any(own.shape != named[0][1].shape[:1] or own.dtype.kind in "cV" for _, own in named):
+        raise ValueError("The arrays must be real numbers or text, with one entry for each row.")
+    native = ((name, own.astype(own.dtype.newbyteorder("="))) for name, own in named)
+    return _typed([(name, pa.chunked_array([own])) for name, own in native], options)
+
+
+_READERS: dict[str, Callable[[Path, Options], Table]] = {
+    ".xlsx": _workbook,
+    ".xlsm": _workbook,
+    ".parquet": _parquet,
+    ".npy": _arrays,
+    ".npz": _arrays,
+}
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file in a folder is one to read. Hidden files and Excel's locks are not."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix in (".csv", ".tsv", *_READERS) and not path.name.startswith((".", "~$"))
+
+
+def read(source: str | Path, options: Options | None = None) -> Table:
+    """The observations in a file, or in the bundled table of that name."""
+    path = Path(source)
+    if not path.is_file() and source in BUNDLED:
+        path = Path(__file__).parents[1] / "datasets" / f"{source}.csv"
+    if not path.is_file():
+        raise ValueError(f"There is no such file. The bundled tables are {listed(BUNDLED)}.")
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".ods"):
+        raise ValueError(f"{suffix} files cannot be read. Save the sheet as .xlsx or CSV.")
+    try:
+        table = _READERS.get(suffix, delimited.read)(path, options or Options())
+    except (PermissionError, MemoryError):
+        raise
+    except (
+        BadZipFile,
+        EOFError,
+        KeyError,
+        OSError,
+        ParseError,
+        zlib.error,
+        pa.ArrowException,
+    ) as error:
+        raise ValueError(f"The file is damaged, or is not what its name says: {error}") from error
+    observations.keep_only_observations(table)
+    return table
