@@ -1,0 +1,204 @@
+"""Figures of the rows."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
+
+from jdimred.plot import _classes, _models, _style
+
+_GRID = 400
+
+
+def _title_axes(ax: Axes, model: Any, axes: tuple[int, int]) -> None:
+    ax.set(xlabel=_models.axis_title(model, axes[0]), ylabel=_models.axis_title(model, axes[1]))
+
+
+def scores(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    axes: tuple[int, int] = (0, 1),
+    ellipses: float | None = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """The rows of ``x`` on two axes of a fitted model, coloured by ``y``.
+
+    Parameters
+    ----------
+    y : (n,), optional
+        Classes, or a measurement, which gets a colour scale.
+    axes : (int, int)
+        Counted from 0.
+    ellipses : float or None
+        The share of each class that its ellipse would hold if the class were normal.
+    """
+    z, ax = _models.project(model, x, axes), _style.frame(ax)
+    classes = _classes.scatter(ax, z, y, getattr(model, "classes_", None))
+    if classes is not None and ellipses is not None:
+        _classes.draw_ellipses(ax, z, classes, ellipses)
+    _title_axes(ax, model, axes)
+    return ax
+
+
+def _name_arrows(ax: Axes, tips: np.ndarray, names: np.ndarray, span: float) -> None:
+    """Name each tip, moving a name up or down until it is clear of those before it."""
+    taken: list[tuple[float, float, float]] = []
+    line, letter = 0.045 * span, 0.018 * span
+    for (across, up), name in zip(tips, map(_style.literal, names), strict=True):
+        side = 1 if across >= 0 else -1
+        left, right = sorted((across, across + side * letter * len(name)))
+        near = [height for start, end, height in taken if start < right and left < end]
+        moves = (up + line * step * way for step in range(len(tips) + 1) for way in (1, -1))
+        height = next((own for own in moves if all(abs(own - h) > 0.99 * line for h in near)), up)
+        taken.append((left, right, height))
+        ax.annotate(
+            name,
+            (across, up),
+            (across + side * letter * (0.5 if height == up else 2), height),
+            ha="left" if side > 0 else "right",
+            va="center",
+            size="small",
+            path_effects=_style.HALO,
+            arrowprops=None
+            if height == up
+            else {"arrowstyle": "-", "color": _style.GREY, "lw": 0.6, "relpos": (side < 0, 0.5)},
+        )
+        ax.update_datalim([(left, height), (right, height)])
+
+
+def biplot(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    axes: tuple[int, int] = (0, 1),
+    most: int = 10,
+    ax: Axes | None = None,
+) -> Axes:
+    """The rows as in `scores`, with arrows for the ``most`` variables that load highest.
+
+    The arrows are the values of `loadings`, all stretched by one factor to fill the figure.
+    """
+    matrix = _models.loading_matrix(model)[0]
+    z, ax = _models.project(model, x, axes), _style.frame(ax)
+    _classes.scatter(ax, z, y, getattr(model, "classes_", None))
+    lengths = np.hypot(*matrix[:, list(axes)].T)
+    shown = np.argsort(-lengths, kind="stable")[:most]
+    shown = shown[lengths[shown] > 0]
+    reach = np.quantile(np.hypot(*z.T), 0.95)
+    tips = matrix[shown][:, list(axes)] * reach / (lengths.max() or 1)
+    arrow = {"arrowstyle": "-|>", "color": _style.INK, "lw": 1, "shrinkA": 0, "shrinkB": 0}
+    for tip in tips:
+        ax.annotate("", tuple(tip), (0, 0), arrowprops=arrow)
+    span = np.ptp(np.vstack([z, tips, [0, 0]]), axis=0).max()
+    _name_arrows(ax, tips, _models.variable_names(model)[shown], 1.2 * span)
+    ax.update_datalim([(0, 0), *tips])
+    # Otherwise the angles between arrows would mean nothing.
+    ax.set_aspect("equal", "datalim")
+    ax.autoscale_view()
+    _title_axes(ax, model, axes)
+    return ax
+
+
+def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | None = None) -> Axes:
+    """The rows of ``x`` on one axis, as a histogram of unit area for each class of ``y``."""
+    z, ax = _models.project(model, x, (axis,))[:, 0], _style.frame(ax, 3.6)
+    among = getattr(model, "classes_", None)
+    plain = y is None or _classes.is_measurement(y, len(z), among)
+    classes = _classes.classes_of(
+        np.zeros(len(z)) if plain else y, len(z), None if plain else among
+    )
+    # A few wild scores would otherwise squeeze all the others into one bin.
+    low, high = np.quantile(z, (0.002, 0.998))
+    near = np.abs(z - (low + high) / 2) <= 1.5 * (high - low)
+    edges = np.histogram_bin_edges(z[near], int(np.clip(len(z) ** 0.5 + 10, 10, 100)))
+    if not near.all():
+        ax.set_title(f"{np.sum(~near)} far row(s) not shown", loc="right", size="small")
+    for code, colour in enumerate(classes.colours):
+        if (own := z[classes.codes == code]).size:
+            heights = np.histogram(own, edges)[0] / np.diff(edges) / len(own)
+            ax.stairs(heights, edges, fill=True, color=colour, alpha=0.35)
+            ax.stairs(heights, edges, color=colour)
+    if not plain:
+        classes.legend(ax, [Patch(color=colour, alpha=0.6) for colour in classes.colours])
+    ax.set(xlabel=_models.axis_title(model, axis), ylabel="Density")
+    return ax
+
+
+def _on_first_axes(model: Any, points: np.ndarray) -> np.ndarray:
+    """The codes that the model's Bayes rule gives when it sees the first two axes alone."""
+    core = model.model_
+    spread = np.asarray(getattr(core, "held_out_std", np.ones(2)))[:2]
+    centroids = np.asarray(getattr(core, "held_out_centroids", core.centroids))[:, :2] / spread
+    with np.errstate(divide="ignore"):
+        offsets = np.log(np.asarray(model.priors_)) - (centroids**2).sum(axis=1) / 2
+    rows = np.split(points / spread, _GRID)
+    return np.concatenate([(row @ centroids.T + offsets).argmax(axis=1) for row in rows])
+
+
+def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """Where LDA or GDA predicts each class, under the rows of ``x``.
+
+    A model of two columns is drawn in their plane. Any other is drawn on its first two axes; with
+    more than three classes, the regions are then those of the rule that sees only these two.
+    """
+    labels = _models.attribute(model, "regions", "classes_")
+    in_data = model.n_features_in_ == 2
+    z = np.asarray(x, np.float64) if in_data else _models.project(model, x, (0, 1))
+    ax = _style.frame(ax)
+    classes = _classes.scatter(ax, z, y, labels)
+    assert classes is not None
+    if not np.array_equal(classes.labels, labels):
+        raise ValueError(f"y has labels that the model lacks; its classes are {labels.tolist()}.")
+    limits = (*ax.get_xlim(), *ax.get_ylim())
+    across, up = np.linspace(*limits[:2], _GRID), np.linspace(*limits[2:], _GRID)
+    points = np.stack(np.meshgrid(across, up), axis=2).reshape(-1, 2)
+    if in_data:
+        names = _models.variable_names(model)
+        named = hasattr(model, "feature_names_in_") and hasattr(x, "columns")
+        table = type(x)(dict(zip(names, points.T, strict=True))) if named else points
+        codes = np.searchsorted(labels, np.asarray(model.predict(table)))
+        shown = list(x.columns) if hasattr(x, "columns") else names
+        ax.set(xlabel=_style.literal(shown[0]), ylabel=_style.literal(shown[1]))
+    else:
+        codes = _on_first_axes(model, points)
+        _title_axes(ax, model, (0, 1))
+    codes = codes.reshape(_GRID, _GRID)
+    # Borders go over the points, which may hide a small region altogether.
+    for code in np.unique(codes)[1:]:
+        ax.contour(across, up, codes == code, [0.5], colors=_style.INK, linewidths=0.7, zorder=3)
+    ax.imshow(
+        codes,
+        ListedColormap(classes.colours),
+        aspect="auto",
+        interpolation="nearest",
+        alpha=0.2,
+        vmin=-0.5,
+        vmax=len(labels) - 0.5,
+        origin="lower",
+        extent=limits,
+    )
+    return ax
+
+
+def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
+    """A fitted `TSNE` or `UMAP`, or any coordinates (n, k), on the first two dimensions.
+
+    Points shrink as they grow many, and classes are named where they lie. There are no ticks,
+    because the axes of such a map mean nothing.
+    """
+    is_model = hasattr(source, "fit")
+    z = _models.attribute(source, "embedding", "embedding_") if is_model else np.asarray(source)
+    if z.ndim != 2 or z.shape[1] < 2 or not len(z):
+        raise ValueError(f"A map needs coordinates of shape (n, 2) or wider, got {z.shape}.")
+    z, ax = z[:, :2].astype(np.float64), _style.frame(ax, 5.2)
+    if (classes := _classes.scatter(ax, z, y)) is not None:
+        _classes.name_in_place(ax, z, classes)
+    across, up = _models.axis_names(source, 2)
+    ax.set(xticks=[], yticks=[], xlabel=across, ylabel=up)
+    ax.set_aspect("equal", "datalim")
+    return ax

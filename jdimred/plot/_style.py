@@ -1,0 +1,68 @@
+"""Colours, text and frames that all figures share."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.patheffects import withStroke
+
+# Okabe and Ito, Color Universal Design (2008), without the yellow, which is faint on white.
+_FEW = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+# Petroff, Accessible Color Sequences for Data Visualization (2021).
+_MANY = (
+    "#3f90da",
+    "#ffa90e",
+    "#bd1f01",
+    "#94a4a2",
+    "#832db6",
+    "#a96b59",
+    "#e76300",
+    "#b9ac70",
+    "#717581",
+    "#92dadd",
+)
+BLUE, ORANGE, RED, GREY, INK = _FEW[0], _FEW[1], _FEW[5], "#b0b0b0", "#222222"
+MARKERS = "os^DvPX"
+HALO = [withStroke(linewidth=2.5, foreground="white")]
+
+_LONGEST_NAME = 32
+
+
+def colours(count: int) -> list[str]:
+    palette = _FEW if count <= len(_FEW) else _MANY
+    return [palette[at % len(palette)] for at in range(count)]
+
+
+def literal(name: Any) -> str:
+    """A name from the data as one short line, which matplotlib will not read as mathematics."""
+    text = "".join(c if c.isprintable() else " " for c in str(name))
+    if len(text) > _LONGEST_NAME:
+        # Long names often differ only at their end.
+        text = f"{text[: _LONGEST_NAME - 11]}\u2026{text[-10:]}"
+    return text.replace("$", r"\$")
+
+
+def frame(ax: Axes | None, height: float = 4.8) -> Axes:
+    if ax is None:
+        # Only now, so that drawing on given Axes never starts a window system.
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def height_for(n_rows: int) -> float:
+    """Of a figure that lists this many names, in inches."""
+    return max(1.2 + 0.2 * n_rows, 3)
+
+
+def legend_above(ax: Axes) -> None:
+    handles = ax.get_legend_handles_labels()[0]
+    ax.legend(
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=len(handles),
+        frameon=False,
+        fontsize="small",
+        borderaxespad=0.2,
+    )

@@ -1,0 +1,119 @@
+import io
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from jdimred import GDA, LDA, PCA, Batched, parallel_analysis, plot
+from tests.helpers import close, frame
+
+IRIS = frame("iris")
+X, Y = IRIS.iloc[:, :4], IRIS["Species"]
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+@pytest.fixture(scope="module")
+def pca():
+    return PCA(standardize=True).fit(X)
+
+
+@pytest.fixture(scope="module")
+def lda():
+    return LDA().fit(X, Y)
+
+
+def texts(artists):
+    return [artist.get_text() for artist in artists]
+
+
+def test_scree_shows_shares_their_total_and_noise(pca, ax):
+    assert plot.scree(pca, ax=ax) is ax
+    shares = np.linalg.eigvalsh(X.corr())[::-1] / 4
+    close([bar.get_height() for bar in ax.patches], shares)
+    cumulative, noise = (line.get_ydata() for line in ax.lines)
+    close(cumulative, shares.cumsum())
+    close(noise, parallel_analysis(X).thresholds / 4)
+    assert (shares > noise).tolist() == [True, False, False, False]
+
+
+def test_scores_are_drawn_by_class_with_ellipses_that_hold_their_share(lda, ax, rng):
+    y = np.repeat(["setosa", "virginica"], 75)
+    plot.scores(lda, X, y, ax=ax)
+    close(np.vstack([own.get_offsets() for own in ax.collections]), lda.transform(X))
+    assert ax.get_xlabel() == "LD1 (99.1% of separation)"
+    assert texts(ax.get_legend().get_texts()) == ["setosa", "versicolor", "virginica"]
+    z = lda.transform(X)[:75]
+    normal = rng.multivariate_normal(z.mean(axis=0), np.cov(z.T), 20_000)
+    assert ax.patches[0].get_path().contains_points(normal).mean() == pytest.approx(0.95, abs=0.005)
+
+
+def test_a_measurement_gets_a_colour_scale_and_a_gap_its_own_entry(pca, ax):
+    plot.scores(pca, X, X["Petal.Width"], ax=ax)
+    assert ax.figure.axes[1].get_ylabel() == "Petal.Width"
+    other = plot.scores(pca, X, Y.where(Y != "setosa"), ax=Figure().subplots())
+    assert texts(other.get_legend().get_texts()) == ["versicolor", "virginica", "no label"]
+
+
+def test_biplot_arrows_are_the_loadings_on_one_scale(pca, ax):
+    plot.biplot(pca, X, Y, ax=ax)
+    tips = {own.get_text(): own.xy for own in ax.texts if own.get_text()}
+    stretch = np.array([tips[name] for name in X]) / pca.loadings_[:, :2]
+    close(stretch, np.full((4, 2), abs(stretch[0, 0])))
+
+
+def test_the_heat_map_holds_the_strongest_variable_of_each_axis(lda, ax):
+    plot.loadings(lda, most=2, ax=ax)
+    assert texts(ax.get_yticklabels()) == ["Petal.Length", "Sepal.Width"]
+    correlations = np.corrcoef(X.T, lda.transform(X).T)[:4, 4:]
+    close(ax.images[0].get_array(), correlations[[2, 1]])
+
+
+def test_each_histogram_has_unit_area(lda, ax):
+    plot.histograms(lda, X, Y, ax=ax)
+    steps = [patch.get_data() for patch in ax.patches[::2]]
+    close([own.values @ np.diff(own.edges) for own in steps], np.ones(3))
+
+
+@pytest.mark.parametrize(("method", "columns"), [(LDA, 4), (GDA, 4), (LDA, 2)])
+def test_each_row_lies_in_the_region_of_its_prediction(method, columns, ax):
+    x = X.iloc[:, :columns]
+    model = method(priors=[0.1, 0.1, 0.8]).fit(x, Y)
+    image = plot.regions(model, x, Y, ax=ax).images[0]
+    z, codes = x.to_numpy() if columns == 2 else model.transform(x), image.get_array()
+    low, high = np.reshape(image.get_extent(), (2, 2)).T
+    across, up = ((z - low) / (high - low) * len(codes)).astype(int).T
+    assert np.sum(model.classes_[codes[up, across]] != model.predict(x)) <= 1
+
+
+def test_a_large_map_is_shuffled_and_named_where_each_class_is_dense(ax, rng):
+    y = np.repeat([0, 1], 50_000)
+    z = rng.standard_normal((100_000, 2)) + 20 * y[:, None]
+    z[:20_000, 0] += 40
+    (points,) = plot.embedding(z, y, ax=ax).collections
+    assert points.get_sizes() < 1
+    assert len(np.unique(points.get_facecolors()[-20:], axis=0)) == 2
+    close([own.get_position() for own in ax.texts], [[0, 0], [20, 20]], 0.05)
+
+
+def test_names_are_never_read_as_mathematics(ax):
+    x = X.set_axis([r"$\bad{$", "_hidden", "a\nb", "long " * 50], axis=1)
+    y = Y.replace({"setosa": "$5^$", "virginica": "_v"})
+    plot.biplot(PCA(standardize=True).fit(x), x, y, ax=ax).figure.savefig(io.BytesIO())
+    assert texts(ax.get_legend().get_texts()) == [r"\$5^\$", "_v", "versicolor"]
+
+
+def test_a_figure_that_cannot_be_drawn_says_why(pca, lda, ax):
+    with pytest.raises(ValueError, match="has 2 axis or axes"):
+        plot.scores(lda, X, axes=(0, 2), ax=ax)
+    with pytest.raises(ValueError, match="one label for each of 150 rows"):
+        plot.scores(lda, X, Y[:9], ax=ax)
+    with pytest.raises(TypeError, match="needs a model with classes_"):
+        plot.regions(pca, X, Y, ax=ax)
+    with pytest.raises(ValueError, match="standardize=True"):
+        plot.scree(lda, parallel=True, ax=ax)
+    with pytest.raises(ValueError, match="not fitted"):
+        plot.scree(Batched(PCA()), ax=ax)
