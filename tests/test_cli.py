@@ -1,126 +1,186 @@
-import gzip
+import json
+import os
 import re
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+from jdimred import LDA, PCA
+from jdimred.cli import outputs
 from jdimred.cli.commands import app
-from tests.helpers import ROOT, data_file
+from jdimred.io import load, save
+from tests.helpers import ROOT, close, data_file, frame, reference, values
 
-IRIS = data_file("iris.csv").read_text()
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+IRIS = frame("iris")
+X, Y = IRIS.iloc[:, :4], IRIS["Species"]
 
 
-@pytest.fixture
-def lda_of(tmp_path):
-    def lda(content, name="table.csv"):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return run("lda", path, "--label", "Species")
-
-    return lda
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def test_lda_of_iris_gives_the_textbook_figures():
-    result = run("lda", "iris")
-    assert result.exit_code == 0
-    assert re.search(r"LD1 +32.19 +0.9912", result.output)
-    assert "98.0% (147 of 150)" in result.output
+def run(line, *more, status=0):
+    result = CliRunner().invoke(app, [*line.split(), *map(str, more)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
 
 
-def test_pca_sets_row_names_aside():
-    output = run("pca", "usarrests", "--standardize", "-k", 2).output
-    assert "Set aside, as row names or free text: State" in output
-    assert re.search(r"PC1 +2.480 +0.6201", output)
-    assert "PC3" not in output
+def summary(folder="out"):
+    with open(f"{folder}/summary.json") as file:
+        return json.load(file)
 
 
-def test_gda():
-    assert "(149 of 150)" in run("gda", "iris").output
+def listing(folder="out"):
+    return sorted(os.listdir(folder))
 
 
-def test_text_columns_are_encoded():
-    output = run("lda", data_file("tictactoe.csv"), "--label", "class").output
-    assert "One-hot encoded" in output
-    assert "(942 of 958)" in output
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        IRIS.replace(",", ";").replace(".", ",").replace("l,", "l."),
-        IRIS.replace(",", "\t"),
-        IRIS.replace(",", ", "),
-        "\ufeff" + IRIS.replace("\n", "\r\n"),
-        "Iris, as measured\n\n" + IRIS,
-        "Iris,,,,\n,,,,\n" + IRIS.replace("setosa\n", "setosa\n\n,,,,\n", 1),
-    ],
-    ids=["decimal-commas", "tabs", "spaces", "windows", "title", "padded-title-and-blanks"],
-)
-def test_a_file_as_people_save_it_gives_the_same_result(text, lda_of):
-    assert lda_of(text).output == run("lda", "iris").output
-
-
-def test_gzip(lda_of):
-    assert lda_of(gzip.compress(IRIS.encode()), "iris.csv.gz").output == run("lda", "iris").output
-
-
-def test_gaps_are_filled_and_reported(lda_of):
-    output = lda_of(IRIS.replace("4.9,", "n/a,", 1).replace(",virginica", ",", 1)).output
-    assert "Gaps filled with the mean: Sepal.Length" in output
-    assert "for want of a label: 1 row(s)" in output
-    assert "149 rows, 4 columns" in output
-
-
-def test_a_total_and_a_footnote_are_not_observations(tmp_path):
-    path = tmp_path / "arrests.csv"
-    path.write_text(
-        data_file("usarrests.csv").read_text() + "All,389.4,8538,3277,1061.6\nSource: FBI\n"
+def test_lda_of_iris_gives_the_textbook_figures_and_every_file():
+    output = run("lda iris --cv 5 --out out")
+    assert re.search(r"LD1 +32.19 +0.9912", output)
+    assert "Training accuracy: 98.0%" in output
+    assert 0.96 <= summary()["results"]["cross_validated_accuracy"] <= 0.99
+    figures = ["biplot", "histograms", "loadings", "regions", "scores", "scree"]
+    others = ["coefficients.csv", "loadings.csv", "model.npz", "scores.csv", "summary.json"]
+    assert listing() == sorted([f"{name}.png" for name in figures] + others)
+    scores, weights = (
+        pd.read_csv("out/scores.csv"),
+        pd.read_csv("out/coefficients.csv", index_col=0),
     )
-    output = run("pca", path).output
-    assert "total of the others: line 52" in output
-    assert output.split("Axis")[1] == run("pca", "usarrests").output.split("Axis")[1]
+    close(scores[["LD1", "LD2"]], (X - X.mean()) @ weights)
+    close(scores[["LD1", "LD2"]], load("out/model.npz").transform(X))
+    assert scores["row"][scores["predicted"] != scores["Species"]].tolist() == [71, 84, 134]
 
 
-def test_names_are_not_read_as_markup(lda_of):
-    assert "[/red]:cat:" in lda_of(IRIS.replace("setosa", "[/red]:cat:")).output
+def test_pca_keeps_row_names_and_agrees_with_r():
+    assert "such as Assault, decide the result" in run("pca usarrests")
+    output = run("pca usarrests --standardize -k 0.8 --out out --no-figures")
+    assert "Set aside, as names or IDs: State" in output
+    assert re.search(r"PC1 +2.480 +0.6201", output)
+    scores = pd.read_csv("out/scores.csv", index_col="State")
+    assert list(scores) == ["PC1", "PC2"]
+    close(scores.loc["Alabama"].abs(), [0.9756604, 1.1220012], 1e-7)
+
+
+def test_factors_of_a_correlation_matrix_agree_with_r():
+    path = data_file("harman74.csv")
+    assert "--n-samples" in run("fa", path, status=1)
+    output = run("fa --n-samples 145 --out out", path)
+    assert "Parallel analysis finds 4 factor" in output
+    expected = values(reference("harman74", "factanal_4_tight")["uniquenesses"])
+    close(pd.read_csv("out/loadings.csv")["Uniqueness"], expected, 1e-4)
+    assert listing() == ["loadings.csv", "loadings.png", "model.npz", "scree.png", "summary.json"]
+
+
+def test_factors_use_pairs_of_cells_rather_than_fill_gaps(rng):
+    x = rng.standard_normal((400, 1)) + 0.5 * rng.standard_normal((400, 4))
+    x[rng.random(x.shape) < 0.3] = np.nan
+    pd.DataFrame(x, columns=[*"abcd"]).assign(same=1).to_csv("gaps.csv", index=False)
+    assert "Set aside, as constant: same" in run("fa gaps.csv -k 1 --out out --no-figures")
+    # Filling with the mean would shrink them to 0.75.
+    close(pd.read_csv("out/loadings.csv")["F1"], np.full(4, 0.8**0.5), 0.07)
+    run("apply out gaps.csv --out new")
+    assert pd.read_csv("new/scores.csv").equals(pd.read_csv("out/scores.csv"))
+
+
+def test_apply_repeats_every_step_on_columns_in_any_order():
+    table = IRIS.assign(site=["north", "south"] * 75, tag=[f"plant {at}" for at in range(150)])
+    table.loc[3, "Sepal.Width"] = table.loc[5, "Species"] = None
+    table.to_csv("old.csv", index=False)
+    output = run("gda old.csv --label Species --standardize --out out --no-figures")
+    assert "Scored but not fitted, for want of a label: 1 row(s)" in output
+    table.iloc[:10, ::-1].drop(columns="Species").to_csv("new.csv", index=False, sep=";")
+    assert "setosa" in run("apply out/model.npz new.csv --out new")
+    old, new = (pd.read_csv(f"{name}/scores.csv", index_col="tag") for name in ("out", "new"))
+    assert len(old) == 150
+    pd.testing.assert_frame_equal(new, old.drop(columns="Species")[:10], check_dtype=False)
+    table.drop(columns="site").to_csv("short.csv")
+    assert "no column 'site'" in run("apply out short.csv", status=1)
+
+
+def test_apply_takes_a_model_from_python():
+    save(LDA().fit(X, Y), "named.npz")
+    assert "Accuracy: 98.0%" in run("apply named.npz iris --label Species")
+    save(LDA().fit(X.to_numpy(), pd.factorize(Y)[0]), "bare.npz")
+    np.savez("rows.npz", x=X, y=pd.factorize(Y)[0] * 1.0)
+    assert "Accuracy: 98.0%" in run("apply bare.npz rows.npz --label y")
+    assert "exactly its 4 columns" in run("apply bare.npz rows.npz", status=1)
+    save(PCA(), "empty.npz")
+    assert "has not been fitted" in run("apply empty.npz iris", status=1)
+
+
+def test_a_batch_goes_on_past_a_bad_file():
+    os.mkdir("in")
+    IRIS.to_csv("in/a.csv", index=False)
+    IRIS.replace(4.9, "about 5").to_csv("in/b.csv", index=False)
+    IRIS.iloc[10:].to_parquet("in/a.parquet")
+    output = run("lda in --label Species --out out --no-figures", status=1)
+    assert re.search(r"^Error: in/b.csv: Row 3, column 'Sepal.Length': 'about 5'", output, re.M)
+    assert re.search(r"in/a.csv +150 +4 +2 +99.1% +100.0% +98.0%", output)
+    assert listing() == ["a", "a-2", "comparison.csv"]
+    compared = pd.read_csv("out/comparison.csv")
+    close(compared["training_accuracy"], [0.98, 137 / 140, np.nan])
+    assert compared["error"].notna().tolist() == [False, False, True]
+    run("lda in/a.csv iris --label Species")
+
+
+def test_results_are_not_overwritten_unasked_or_left_half_written(monkeypatch):
+    run("lda iris --out out --no-figures")
+    os.mkdir("out/mine")
+    before = listing()
+    assert "--overwrite" in run("lda iris -k 1 --out out", status=1)
+    assert "would replace" in run("pca out/scores.csv --out out --overwrite", status=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "_draw", lambda *_: open("/nowhere/figure.png").close())
+        for folder in ("out", "fresh"):
+            assert "No such file" in run(f"pca iris --out {folder} --overwrite", status=1)
+    assert (listing(), summary()["command"], listing(".")) == (before, "lda", ["out"])
+    run("pca iris --out out --overwrite --no-figures")
+    assert listing() == [name for name in before if name != "coefficients.csv"]
+
+
+def test_text_from_a_file_stays_text():
+    names = {"setosa": "=HYPERLINK(1)", "versicolor": "[/red]:cat:\x1b[2J"}
+    IRIS.replace(names).to_csv("odd.csv", index=False)
+    assert r"[/red]:cat:\x1b[2J" in run("lda odd.csv --label Species --out out --no-figures")
+    assert pd.read_csv("out/scores.csv").loc[0, "predicted"] == "'=HYPERLINK(1)"
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("line", "message"),
     [
-        (IRIS.replace("4.9,", "about 5,", 1), "Line 3, column 'Sepal.Length': 'about 5'"),
-        (IRIS.replace("4.9,", "inf,", 1), "Line 3.*infinite"),
-        (IRIS.replace("4.9,", "4,9,", 1), "Expected 5 fields in line 3"),
-        ('a,Species\n"1,234",x\n"2,345",y\n', "thousands or decimals"),
-        ("a,Species\n$5,x\n$6,y\n", "not a plain number"),
-        (IRIS.replace("Species", "Kind"), "no column 'Species'.*Kind"),
-        (IRIS.split("\n", 1)[1], "row of column names"),
-        (IRIS.split("\n", 1)[0], "no rows"),
-        (IRIS.encode("utf-16"), "not UTF-8"),
-        (IRIS.replace("setosa", "Setosa", 1), "Line 2.*'Setosa' is another spelling"),
-        ("", "no columns"),
+        ("pca nothing.csv", "no such file.*iris"),
+        ("lda usarrests", "--label"),
+        ("pca iris -k 9", "-k 9 is more than"),
+        ("lda usarrests --label Murder", "continuous"),
+        ("pca iris --drop Petal", "no column 'Petal'"),
+        ("pca .", "holds no tables"),
+        ("apply nothing.npz iris", "No such file"),
     ],
-    ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
 )
-def test_a_bad_file_gets_one_line(content, message, lda_of):
-    result = lda_of(content)
-    assert result.exit_code == 1
-    assert re.fullmatch(f"Error: .*{message}.*\n", result.output)
+def test_an_error_is_one_line(line, message):
+    assert re.fullmatch(f"Error: .*{message}.*\n", run(line, status=1))
 
 
-def test_a_missing_file_or_label():
-    assert "neither a file nor a bundled table" in run("pca", "nothing.csv").output
-    assert "--label" in run("lda", "usarrests").output
+def process(*arguments, cache):
+    environment = {name: own for name, own in os.environ.items() if "CACHE_" not in name}
+    environment["XDG_CACHE_HOME"] = str(cache)
+    options = {"check": True, "capture_output": True, "text": True, "env": environment}
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, **options)
 
 
-def test_help_does_not_load_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "jdimred", "--help"]
-    done = subprocess.run(command, check=True, capture_output=True, text=True, cwd=ROOT)
-    assert "lda" in done.stdout
-    assert not re.search(r"\| +jax$", done.stderr, re.MULTILINE)
+def test_help_does_not_load_jax(tmp_path):
+    done = process("-X", "importtime", "-m", "jdimred", "lda", "--help", cache=tmp_path)
+    assert "--label" in done.stdout
+    assert not re.search(r"\| +(jax|numpy)$", done.stderr, re.MULTILINE)
+
+
+def test_compiled_programs_are_kept_in_the_users_cache(tmp_path):
+    done = process("-m", "jdimred", "pca", "iris", cache=tmp_path)
+    assert ("PC1" in done.stdout, done.stderr) == (True, "")
+    assert listing(tmp_path / "jdimred")
+    assert re.search(r"jax +0\.\d+.*Device +\d+ x ", run("info"), re.DOTALL)

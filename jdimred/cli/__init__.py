@@ -1,11 +1,34 @@
 """The ``jdimred`` command."""
 
+import io
+import os
+import sys
 from importlib.util import find_spec
+from pathlib import Path
+
+_NEEDED = ("matplotlib", "openpyxl", "pandas", "pyarrow", "rich", "typer")
+
+
+def _keep_compiled_programs() -> None:
+    """Have JAX, which reads these when it loads, reuse programs from earlier runs."""
+    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
+    folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "jdimred")
+    try:
+        # Programs are run as they are found, so no one else may write here.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return
+    if os.access(folder, os.W_OK):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def main() -> None:
-    if not all(map(find_spec, ("pandas", "rich", "typer"))):
+    if not all(map(find_spec, _NEEDED)):
         raise SystemExit('The command line needs the "cli" extra: pip install ".[cli]" in a clone.')
     from jdimred.cli.commands import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    _keep_compiled_programs()
     app(prog_name="jdimred")

@@ -1,6 +1,6 @@
-"""A fitted model as text for a terminal."""
+"""Results as text for a terminal."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
@@ -8,71 +8,100 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as Grid
 
-from jdimred.io.tables import Table
+from jdimred.cli.result import Listing, Result
+from jdimred.io.tables import described
 
 _MOST_ROWS = 12
 _MOST_AXES = 5
-_PREFIXES = {"PCA": "PC", "LDA": "LD", "GDA": "GD"}
+_NOT_SHOWN = ("coefficients",)
+_PERCENTAGES = ("share", "accuracy")
+_TITLES = {
+    "dof": "Degrees of freedom",
+    "p_value": "p",
+    "rmsea": "RMSEA",
+    "tli": "TLI",
+    "bic": "BIC",
+    "kl_divergence": "KL divergence",
+    "cross_validated_accuracy": "Cross-validated accuracy",
+}
+# The table of axes shows these.
+_ONLY_COMPARED = ("axes", "first_share", "total_share")
 
 
-def _printable(text: Any) -> str:
+def printable(text: Any) -> str:
     """Text from a file, with control characters shown rather than obeyed."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def _grid(heading: str, names: Sequence[Any], columns: dict[str, Any], form: str) -> Grid:
-    grid = Grid(box=box.SIMPLE_HEAD)
-    grid.add_column(heading, overflow="fold")
-    for title in columns:
-        grid.add_column(title, justify="right")
-    for row, name in enumerate(names[:_MOST_ROWS]):
-        grid.add_row(_printable(name), *(format(values[row], form) for values in columns.values()))
-    if len(names) > _MOST_ROWS:
-        grid.add_row(f"and {len(names) - _MOST_ROWS} more")
+def _print(*parts: str | Grid) -> None:
+    # Names from a file are printed as they are, never read as markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    for part in parts:
+        if isinstance(part, str):
+            console.print(printable(part), soft_wrap=True)
+        else:
+            # Numbers that are cut short mislead, so a wide table runs past a narrow terminal.
+            width = console.measure(part, options=console.options.update_width(10_000)).maximum
+            console.width = max(console.width, width)
+            console.print(part)
+
+
+def _cell(value: Any, form: str) -> str:
+    if isinstance(value, float | np.floating):
+        if math.isnan(value):
+            return ""
+        is_unreadable = form == "z.3f" and math.fabs(value) >= 1e6
+        return format(value, "#.4g" if is_unreadable else form).removesuffix(".")
+    return "" if value is None else printable(value)
+
+
+def _grid(listing: Listing, most_rows: int, most_columns: int) -> Grid:
+    titles = list(listing.columns)
+    titles = titles[:most_columns] + [own for own in titles[most_columns:] if own == "Uniqueness"]
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
+    grid.add_column(printable(listing.heading), overflow="fold", max_width=40)
+    for title in titles:
+        grid.add_column(printable(title), justify="right")
+    shown = range(len(listing.names))[:most_rows] if listing.shown is None else listing.shown
+    for row in shown:
+        cells = (_cell(listing.columns[title][row], listing.form) for title in titles)
+        grid.add_row(printable(listing.names[row]), *cells)
+    if len(listing.names) > len(shown):
+        grid.add_row(f"and {len(listing.names) - len(shown)} more")
     return grid
 
 
-def _variables(heading: str, names: np.ndarray, matrix: np.ndarray, axes: list[str]) -> Grid:
-    """All variables in their order if they fit, and otherwise the strongest."""
-    matrix = matrix[:, :_MOST_AXES]
-    order = np.arange(len(names))
-    if len(names) > _MOST_ROWS:
-        order = np.argsort(-np.abs(matrix).max(axis=1), kind="stable")
-    return _grid(
-        heading, list(names[order]), dict(zip(axes, matrix[order].T, strict=False)), "z.3f"
-    )
+def _title(fact: str) -> str:
+    return _TITLES.get(fact, fact.replace("_", " ").capitalize())
 
 
-def show(method: str, model: Any, table: Table, cautions: list[str]) -> None:
-    # Names from the file are printed as they are, never read as markup.
-    console = Console(markup=False, emoji=False, highlight=False)
-    n_rows, n_columns = table.features.shape
-    classes = "" if method == "PCA" else f", {len(model.classes_)} classes"
-    console.print(f"{method} of {n_rows} rows, {n_columns} columns{classes}")
-    for note in table.notes + cautions:
-        console.print(_printable(note), soft_wrap=True)
-    if getattr(model, "shrinkage_", 0):
-        console.print(f"Few rows for so many columns: estimated shrinkage {model.shrinkage_:.3f}")
+def _figure(fact: str, value: Any) -> str:
+    is_large = isinstance(value, float | np.floating) and 1000 <= math.fabs(value) < 1e9
+    return _cell(value, ".1%" if fact.endswith(_PERCENTAGES) else ".0f" if is_large else ".4g")
 
-    axes = [f"{_PREFIXES[method]}{number + 1}" for number in range(model.n_components_)]
-    shares = model.explained_variance_ratio_
-    size = (
-        {"Variance": model.explained_variance_}
-        if method == "PCA"
-        else {"Fisher ratio": model.fisher_ratios_}
-    )
-    console.print(
-        _grid("Axis", axes, size | {"Share": shares, "Cumulative": shares.cumsum()}, "#.4g")
-    )
-    if method == "PCA":
-        console.print(_variables("Weight", model.feature_names_in_, model.components_.T, axes))
-        return
-    if method == "LDA":
-        console.print(_variables("Correlation", model.feature_names_in_, model.structure_, axes))
-    right = model.predict(table.features) == table.labels
-    counts = {
-        "Rows": model.counts_.astype(int),
-        "Right": [right[table.labels == label].sum() for label in model.classes_],
+
+def show_steps(result: Result, prefix: str = "") -> None:
+    _print(*(prefix + line for line in described(result.data.steps) + result.cautions))
+
+
+def show(result: Result) -> None:
+    n_rows, n_columns = result.data.features.shape
+    _print(f"{result.title} of {n_rows} rows, {n_columns} columns")
+    show_steps(result)
+    for name, listing in result.listings.items():
+        if name not in _NOT_SHOWN:
+            _print("", _grid(listing, _MOST_ROWS, _MOST_AXES))
+    facts = {fact: own for fact, own in result.facts.items() if fact not in _ONLY_COMPARED}
+    lines = [f"{_title(fact)}: {_figure(fact, own) or 'none'}" for fact, own in facts.items()]
+    _print(*([""] if lines else []), *lines)
+
+
+def show_comparison(rows: list[dict[str, Any]]) -> None:
+    facts = dict.fromkeys(fact for row in rows for fact in row if fact not in ("file", "error"))
+    columns = {
+        _title(fact): np.array([_figure(fact, row.get(fact)) for row in rows]) for fact in facts
     }
-    console.print(_grid("Class", model.classes_.tolist(), counts, "d"))
-    console.print(f"Accuracy on the training rows: {right.mean():.1%} ({right.sum()} of {n_rows})")
+    if any("error" in row for row in rows):
+        columns["Result"] = np.array(["failed" if "error" in row else "" for row in rows])
+    names = [row["file"] for row in rows]
+    _print("", _grid(Listing("File", names, columns), len(rows), len(columns)))

@@ -1,0 +1,58 @@
+"""Put new rows through a saved model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jdimred.cli import classes
+from jdimred.cli.result import Listing, Result, by_axis
+from jdimred.io import load, tables
+from jdimred.io.preparation import Numbers, Preparation
+
+
+def open_model(path: Path) -> Any:
+    model = load(path / "model.npz" if path.is_dir() else path)
+    if hasattr(model, "failed_"):
+        raise ValueError(f"{path} holds a batch. Save one of its members, batch[i], to apply it.")
+    if not hasattr(model, "n_features_in_") or not hasattr(model, "transform"):
+        raise ValueError(f"The model in {path} has not been fitted, or cannot project rows.")
+    return model
+
+
+def _preparation(model: Any, table: tables.Table, label: str | None) -> Preparation:
+    """The one that the model remembers, or for a model fitted in Python its columns as they are."""
+    names = list(getattr(model, "feature_names_in_", ()))
+    label = label and table.find([label])[0]
+    kept = getattr(model, "preparation_", None)
+    if kept is not None and kept.names == names:
+        return dataclasses.replace(kept, label=label or kept.label)
+    if not names:
+        names = [name for name in table.columns if name != label]
+        if len(names) != model.n_features_in_:
+            raise ValueError(
+                f"The model was fitted without column names, so the file must have exactly its "
+                f"{model.n_features_in_} columns besides --label, not {len(names)}."
+            )
+        table.note("Matched by position, as the model has no column names", names)
+    return Preparation([Numbers(name, np.nan) for name in names], label)
+
+
+def apply(model: Any, table: tables.Table, label: str | None) -> Result:
+    preparation = _preparation(model, table, label)
+    has_text_classes = np.asarray(getattr(model, "classes_", [""])).dtype.kind not in "fiu"
+    data = tables.prepare_like(table, preparation, has_text_classes)
+    x = data.features
+    if preparation.scaler is not None:
+        x = pd.DataFrame(preparation.scaler.transform(x), columns=x.columns)
+    x = x if hasattr(model, "feature_names_in_") else x.to_numpy()
+    projected = [*by_axis(model, model.transform(x)).items()]
+    result = Result(type(model).__name__, data, model, scores=lambda: projected, is_new_model=False)
+    if hasattr(model, "predict_proba") and not hasattr(model, "get_support"):
+        classes.add_predictions(result, x, "accuracy")
+    (heading, names), *columns = result.rows()
+    shown = {name: own for name, own in columns if name == "predicted"} | dict(projected)
+    result.listings = {"rows": Listing(heading, names, shown), **result.listings}
+    return result

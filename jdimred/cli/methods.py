@@ -1,0 +1,212 @@
+"""Fit each method to a prepared table, and gather what is worth showing."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import jdimred
+from jdimred.cli import classes
+from jdimred.cli.result import Listing, Result, by_axis
+from jdimred.io.tables import Prepared
+from jdimred.plot import _models
+
+_DEFAULT_AXES = 10
+_SHOWN_VARIABLES = 12
+_SHOWN_AXES = 5
+# Parallel analysis solves 200 eigenproblems of this order.
+_MOST_SIMULATED_COLUMNS = 300
+
+
+def _labels(data: Prepared) -> Any:
+    """The labels with their column's name, which titles a legend."""
+    if data.labels is None:
+        return None
+    return pd.Series(data.labels.tolist(), name=data.preparation.label).convert_dtypes()
+
+
+def _unequal_scales(data: Prepared) -> list[str]:
+    variances = np.array([column.var() for column in data.features.to_numpy().T])
+    top, varying = int(variances.argmax()), variances[variances > 0]
+    if len(varying) < 3 or (
+        variances[top] < 0.9 * variances.sum() and variances[top] < 1e4 * np.median(varying)
+    ):
+        return []
+    return [
+        f"The columns differ widely in spread, and the widest, such as "
+        f"{data.features.columns[top]}, decide the result. If their units differ, pass "
+        "--standardize."
+    ]
+
+
+def _scaled(data: Prepared, standardize: bool) -> tuple[Prepared, list[str]]:
+    """The data under a scaler that the model will remember, or a caution if it needs one."""
+    if not standardize:
+        return data, _unequal_scales(data)
+    scaler = jdimred.StandardScaler().fit(data.features)
+    features = pd.DataFrame(scaler.transform(data.features), columns=data.features.columns)
+    preparation = dataclasses.replace(data.preparation, scaler=scaler)
+    return dataclasses.replace(data, features=features, preparation=preparation), []
+
+
+def _with_axes(title: str, data: Prepared, model: Any, size: dict[str, Any]) -> Result:
+    """The result of a method whose axes each explain a share."""
+    x, y, shares = data.features, _labels(data), model.explained_variance_ratio_
+    result = Result(title, data, model)
+    result.scores = lambda: [*by_axis(model, model.transform(x)).items()]
+    names = _models.axis_names(model, len(shares))
+    result.listings["axes"] = Listing(
+        "Axis", names, size | {"Share": shares, "Cumulative": shares.cumsum()}
+    )
+    result.facts = {"axes": len(shares), "first_share": shares[0], "total_share": shares.sum()}
+    if len(shares) > 1:
+        result.figures["scree"] = lambda plot: plot.scree(model)
+        result.figures["scores"] = lambda plot: plot.scores(model, x, y)
+    if len(shares) == 1 or hasattr(model, "classes_"):
+        result.figures["histograms"] = lambda plot: plot.histograms(model, x, y)
+    if not hasattr(model, "kernel"):
+        matrix, measure = _models.loading_matrix(model)
+        shown = _models.strongest(matrix[:, :_SHOWN_AXES], _SHOWN_VARIABLES)
+        columns = by_axis(model, matrix)
+        result.listings["loadings"] = Listing(measure, list(x.columns), columns, "z.3f", shown)
+        result.figures["loadings"] = lambda plot: plot.loadings(model)
+        if len(shares) > 1:
+            result.figures["biplot"] = lambda plot: plot.biplot(model, x, y)
+    return result
+
+
+def _count(data: Prepared, k: float | None) -> float:
+    return min(_DEFAULT_AXES, *data.features.shape) if k is None else k
+
+
+def pca(data: Prepared, k: float | None, standardize: bool) -> Result:
+    model = jdimred.PCA(_count(data, k), standardize=standardize).fit(data.features)
+    result = _with_axes("PCA", data, model, {"Variance": model.explained_variance_})
+    result.cautions += [] if standardize else _unequal_scales(data)
+    return result
+
+
+def svd(data: Prepared, k: int | None) -> Result:
+    model = jdimred.TruncatedSVD(_count(data, k)).fit(data.features)
+    return _with_axes("SVD", data, model, {"Singular value": model.singular_values_})
+
+
+def _discriminant(title: str, data: Prepared, model: Any, cv: int | None) -> Result:
+    x, y = classes.labelled_rows(data)
+    model.fit(x, y)
+    result = _with_axes(title, data, model, {"Fisher ratio": model.fisher_ratios_})
+    classes.add_predictions(result, data.features, "training_accuracy")
+    if cv:
+        found = jdimred.cross_validate(model, x, y, classes.folds(y, cv))
+        result.facts["cross_validated_accuracy"] = np.mean(found.predictions == y)
+    if model.n_components_ > 1 or model.n_features_in_ == 2:
+        result.figures["regions"] = lambda plot: plot.regions(model, data.features, _labels(data))
+    return result
+
+
+def lda(data: Prepared, k: int | None, cv: int | None) -> Result:
+    result = _discriminant("LDA", data, jdimred.LDA(k), cv)
+    model = result.model
+    result.listings["coefficients"] = Listing(
+        "Variable", list(data.features), by_axis(model, model.scalings_[:, : model.n_components_])
+    )
+    result.facts["shrinkage"] = model.shrinkage_
+    if model.shrinkage_ and not cv:
+        result.cautions.append(
+            "With so few rows for each column the training accuracy says little. Pass --cv 5."
+        )
+    return result
+
+
+def gda(data: Prepared, k: int | None, kernel: str, standardize: bool, cv: int | None) -> Result:
+    data, cautions = _scaled(data, standardize)
+    result = _discriminant("GDA", data, jdimred.GDA(k, kernel=kernel), cv)
+    result.cautions += cautions
+    return result
+
+
+def _is_correlation_matrix(x: np.ndarray) -> bool:
+    return x.shape == x.T.shape and np.allclose(x, x.T) and all(np.diag(x) > 0)
+
+
+def _parallel_analysis(source: dict[str, Any], n_columns: int) -> Any:
+    if n_columns > _MOST_SIMULATED_COLUMNS:
+        return None
+    # Factors need an inverse, which dependent columns and wide tables lack.
+    with suppress(ValueError):
+        return jdimred.parallel_analysis(**source, kind="factors")
+    return jdimred.parallel_analysis(**source)
+
+
+def fa(
+    data: Prepared, k: int | None, rotation: str | None, method: str, n_samples: int | None
+) -> Result:
+    x = data.features
+    if n_samples is None and _is_correlation_matrix(x.to_numpy()):
+        raise ValueError("This is a correlation matrix. Pass --n-samples with its number of rows.")
+    missing = "pairwise" if n_samples is None and x.isna().any(axis=None) else None
+    source = (
+        {"correlation": x, "n_samples": n_samples} if n_samples else {"x": x, "missing": missing}
+    )
+    noise, cautions = None if k else _parallel_analysis(source, x.shape[1]), []
+    if k is None:
+        if noise is None:
+            raise ValueError(f"Above {_MOST_SIMULATED_COLUMNS} columns, pass -k for the factors.")
+        k = max(noise.n_components, 1)
+        cautions.append(f"Parallel analysis finds {noise.n_components} factor(s); -k overrides it.")
+    model = jdimred.FactorAnalysis(k, method, rotation, missing=missing)
+    if n_samples:
+        model.fit_correlation(x, n_samples)
+    else:
+        model.fit(x)
+
+    result = _with_axes("Factor analysis", data, model, {"Variance": model.factor_variance_})
+    result.cautions += cautions
+    result.listings["loadings"].columns["Uniqueness"] = model.uniquenesses_
+    for name in ("chi_square", "dof", "p_value", "rmsea", "tli", "bic"):
+        result.facts[name] = getattr(model, f"{name}_")
+    if not np.array_equal(model.factor_correlation_, np.eye(k)):
+        between = by_axis(model, model.factor_correlation_)
+        result.listings["factor_correlations"] = Listing("Correlation", [*between], between, "z.3f")
+    if n_samples:
+        result.scores, result.figures = None, {"loadings": result.figures["loadings"]}
+    result.figures.pop("scree", None)
+    if x.shape[1] <= _MOST_SIMULATED_COLUMNS:
+        result.figures["scree"] = lambda plot: plot.scree(
+            noise or _parallel_analysis(source, x.shape[1])
+        )
+    return result
+
+
+def _map(title: str, data: Prepared, model: Any, standardize: bool) -> Result:
+    data, cautions = _scaled(data, standardize)
+    # The labels only colour the map: given to UMAP, they would shape it.
+    z = model.fit_transform(data.features)
+    result = Result(title, data, model, cautions=cautions)
+    result.scores = lambda: [*by_axis(model, z).items()]
+    near = min(10, (len(z) - 1) // 2)
+    for measure in (jdimred.trustworthiness, jdimred.neighbor_recall) if near else ():
+        result.facts[measure.__name__] = measure(data.features, z, n_neighbors=near, max_rows=2000)
+    if z.shape[1] > 1:
+        result.figures["embedding"] = lambda plot: plot.embedding(model, _labels(data))
+    else:
+        result.figures["histograms"] = lambda plot: plot.histograms(
+            model, data.features, _labels(data)
+        )
+    return result
+
+
+def tsne(data: Prepared, k: int, perplexity: float, standardize: bool, seed: int | None) -> Result:
+    model = jdimred.TSNE(k, perplexity=perplexity, random_state=seed)
+    result = _map("t-SNE", data, model, standardize)
+    result.facts["kl_divergence"] = model.kl_divergence_
+    return result
+
+
+def umap(
+    data: Prepared, k: int, neighbors: int, min_dist: float, standardize: bool, seed: int | None
+) -> Result:
+    model = jdimred.UMAP(neighbors, k, min_dist=min_dist, random_state=seed)
+    return _map("UMAP", data, model, standardize)

@@ -1,0 +1,148 @@
+"""Take each file through a command. One that fails is reported, and the others go on."""
+
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jdimred.cli import applying, methods, outputs, selecting, summary
+from jdimred.cli.options import Files, Training
+from jdimred.cli.result import Result
+from jdimred.io import tables
+
+Analysis = Callable[[tables.Table, str], Result]
+
+
+def _report(error: Exception, source: str | None = None) -> str:
+    """Print the error as one line, and give its reason."""
+    if sys.flags.dev_mode:
+        traceback.print_exception(error)
+    reason = re.sub(r"\bn_(components|features_to_select)[= ]", "-k ", " ".join(str(error).split()))
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        reason = f"{error.strerror}: {error.filename}"
+    elif not isinstance(error, OSError | ValueError):
+        reason = f"{type(error).__name__}: {reason}"
+    line = f"Error: {source}: {reason}" if source else f"Error: {reason}"
+    print(summary.printable(line), file=sys.stderr)
+    return reason
+
+
+def _sources(given: list[str]) -> list[str]:
+    """The files, with each folder replaced by the tables directly in it."""
+    sources = []
+    for source in given:
+        path = Path(source)
+        found = sorted(filter(tables.is_table, path.iterdir())) if path.is_dir() else []
+        # A folder of results may have been named after a bundled table.
+        if not path.is_dir() or (source in tables.BUNDLED and (path / "summary.json").exists()):
+            sources.append(source)
+        elif found:
+            sources += map(str, found)
+        else:
+            raise ValueError(f"The folder {source} holds no tables.")
+    return list(dict.fromkeys(sources))
+
+
+def _folders(sources: list[str], out: Path) -> list[Path]:
+    """A folder for each file, distinct also where the file system ignores case."""
+    taken, folders = {outputs.COMPARISON}, []
+    for source in sources:
+        stem = Path(Path(source).name.removesuffix(".gz")).stem.strip(". ") or "table"
+        numbered = (f"{stem}-{count}" for count in range(2, len(sources) + 2))
+        name = (
+            stem
+            if stem.casefold() not in taken
+            else next(n for n in numbered if n.casefold() not in taken)
+        )
+        taken.add(name.casefold())
+        folders.append(out / name)
+    return folders
+
+
+def _destinations(shared: Files, sources: list[str], is_batch: bool) -> list[Path | None]:
+    """Where each file's results go, checked before any work is done."""
+    if shared.out is None:
+        return [None] * len(sources)
+    folders = _folders(sources, shared.out) if is_batch else [shared.out]
+    if is_batch:
+        outputs.require_free(shared.out, (outputs.COMPARISON,), shared.overwrite)
+    inputs = {Path(source).resolve() for source in sources}
+    for folder in folders:
+        if read := [name for name in outputs.NAMES if (folder / name).resolve() in inputs]:
+            raise ValueError(f"The results would replace {folder / read[0]}. Pass another --out.")
+        outputs.require_free(folder, outputs.NAMES, shared.overwrite)
+    return list(folders)
+
+
+def _one(shared: Files, source: str, folder: Path | None, analyse: Analysis, run: dict) -> Result:
+    options = tables.Options(
+        shared.separator, shared.decimal, shared.header, shared.encoding, shared.sheet
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        result = analyse(tables.read(source, options), source)
+        cautions = (own for own in caught if issubclass(own.category, UserWarning))
+        result.cautions += dict.fromkeys(str(own.message) for own in cautions)
+    if folder is not None:
+        outputs.write(result, folder, {"file": source} | run, getattr(shared, "figures", False))
+    return result
+
+
+def _each(shared: Files, analyse: Analysis, run: dict[str, Any]) -> int:
+    """The exit status: 1 if anything failed."""
+    sources = _sources(shared.files)
+    is_batch, rows = len(sources) > 1 or sources != shared.files[:1], []
+    for source, folder in zip(sources, _destinations(shared, sources, is_batch), strict=True):
+        try:
+            result = _one(shared, source, folder, analyse, run)
+        except Exception as error:
+            rows.append({"file": source, "error": _report(error, source)})
+            continue
+        if is_batch:
+            summary.show_steps(result, f"{source}: ")
+        else:
+            summary.show(result)
+        shape = dict(zip(("rows", "columns"), result.data.features.shape, strict=True))
+        rows.append({"file": source} | shape | result.facts)
+        del result
+    if is_batch:
+        summary.show_comparison(rows)
+        if shared.out is not None:
+            outputs.write_comparison(rows, shared.out)
+    if shared.out is not None and not all("error" in row for row in rows):
+        print(summary.printable(f"Results are in {shared.out}"))
+    return int(any("error" in row for row in rows))
+
+
+def _guarded(work: Callable[[], int]) -> int:
+    try:
+        return work()
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError) as error:
+        _report(error)
+        return 1
+
+
+def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
+    method = selecting.select if command == "select" else getattr(methods, command)
+
+    def analyse(table: tables.Table, source: str) -> Result:
+        label = shared.label or (None if Path(source).is_file() else tables.BUNDLED.get(source))
+        named = (shared.drop or (), shared.text or (), shared.number or ())
+        choices = tables.Choices(label, *named, for_correlations=command == "fa")
+        return method(tables.prepare(table, choices), **settings)
+
+    return _guarded(lambda: _each(shared, analyse, {"command": command, "settings": settings}))
+
+
+def apply(shared: Files, path: Path) -> int:
+    def work() -> int:
+        model = applying.open_model(path)
+        run = {"command": "apply", "model": str(path)}
+        return _each(shared, lambda table, _: applying.apply(model, table, shared.label), run)
+
+    return _guarded(work)
