@@ -4,6 +4,7 @@
     python3 run.py test         the tests; further arguments go to pytest
     python3 run.py bench        the benchmarks; further arguments go to pytest
     python3 run.py lint         ruff and mypy
+    python3 run.py script NAME  a module in scripts/, such as classic.iris
 
 The first call creates the environment in .venv.
 """
@@ -51,6 +52,9 @@ def main(command="--help", *rest):
         install("dev,peers")
         fair = {name: value for name, value in os.environ.items() if name not in UNFAIR}
         module("pytest", "benchmarks", *rest, cwd=ROOT, env=fair)
+    elif command == "script" and rest:
+        install("cli")
+        module(f"scripts.{rest[0]}", *rest[1:], env=os.environ | {"PYTHONPATH": str(ROOT)})
     else:
         install("cli")
         module("jdimred", command, *rest)
