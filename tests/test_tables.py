@@ -59,6 +59,7 @@ AS_SAVED = {
     "quoted-decimal-commas": FRAME.to_csv(index=False, decimal=","),
     "tabs-and-decimal-commas": GERMAN.replace(";", "\t"),
     "bars": IRIS.replace(",", "|"),
+    "aligned": FRAME.to_string(index=False),
     "from-r": FRAME.to_csv(sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC),
     "from-pandas": FRAME.to_csv(),
     "padded": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL).replace(",", ", "),
@@ -69,6 +70,7 @@ AS_SAVED = {
     "padded-title-and-blanks": "Iris,,,,\n,,,,\n"
     + IRIS.replace("setosa\n", "setosa\n \n,,,,\n", 1),
     "groups-and-units": f"Sepal,Sepal,Petal,Petal,\n{HEAD}\ncm,cm,cm,cm,\n{BODY}",
+    "rule": f"{HEAD}\n-,-,-,-,\n{BODY}",
     "trailing-separator": f"{HEAD}\n" + BODY.replace("\n", ",\n"),
     "total-and-footnotes": IRIS + "876.5,458.6,563.7,179.9,\nSource: Anderson\nSee text,,,,\n",
     "header-in-capitals": f"{HEAD.upper()}\n{BODY}",
@@ -110,6 +112,18 @@ def test_an_option_settles_what_the_file_does_not(content, name, message, option
     with pytest.raises(ValueError, match=message):
         is_iris(read(content, name))
     assert is_iris(read(content, name, **options))
+
+
+def test_a_row_of_gaps_is_kept_and_a_heading_is_not(read):
+    table = read("a,b,c\n1,5,3\nNA,NA,NA\n\nSecond day,,\n2,,\n7,1,1\n")
+    assert table.rows.tolist() == [2, 3, 6, 7]
+    assert table.steps == {"Left out, as titles or remarks": ["row 5"]}
+
+
+def test_separators_inside_cells_and_very_wide_rows(read, rng):
+    assert list(read(csv_of(a=[3, 1, 4] * 9, tags="x|y;z", b=0.5)).columns) == ["a", "tags", "b"]
+    wide = pd.DataFrame(rng.random((3, 8000))).add_prefix("g; ")
+    assert np.array_equal(tables.prepare(read(wide.to_csv(index=False))).features, wide)
 
 
 def test_a_first_row_of_data_is_never_taken_for_names(read):

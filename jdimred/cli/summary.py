@@ -16,6 +16,7 @@ _MOST_AXES = 5
 _NOT_SHOWN = ("coefficients",)
 _PERCENTAGES = ("share", "accuracy")
 _TITLES = {
+    "chi_square": "Chi-square",
     "dof": "Degrees of freedom",
     "p_value": "p",
     "rmsea": "RMSEA",

@@ -83,7 +83,7 @@ def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any = None) -> Classes | Non
     """Draw points (n, 2), smaller and fainter as they grow many, and give their classes if any."""
     count = len(z)
     look: dict[str, Any] = {
-        "s": float(np.clip(60_000 / count**0.97, 0.4, 22)),
+        "s": float(np.clip(25_000 / count, 0.4, 22)),
         "alpha": 0.8 if count <= _CROWD else 0.6,
         "linewidths": 0,
         "rasterized": count > _CROWD,
@@ -138,6 +138,7 @@ def draw_ellipses(ax: Axes, z: np.ndarray, classes: Classes, level: float) -> No
 
 def name_in_place(ax: Axes, z: np.ndarray, classes: Classes) -> None:
     """Write each class's name where it is densest, so that colour is not the only clue."""
+    spacer = _style.Spacer(np.ptp(z, axis=0).max())
     for code, label in enumerate(classes.labels if len(classes.labels) <= MOST_NAMED else ()):
         own = z[classes.codes == code]
         own = own[:: len(own) // 400 + 1]
@@ -146,6 +147,8 @@ def name_in_place(ax: Axes, z: np.ndarray, classes: Classes) -> None:
             squares = np.sort(((own[:, None] - own) ** 2).sum(axis=2), axis=1)
             across, up = own[squares[:, len(own) // 3].argmin()]
             text = _style.literal(label)
+            half = spacer.letter * len(text) / 2
+            up = spacer.place(across - half, across + half, up)
             ax.text(
                 across, up, text, ha="center", va="center", size="small", path_effects=_style.HALO
             )

@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from jdimred.plot import _classes, _models, _style
 
 _GRID = 400
+_SAME_DIRECTION = np.cos(np.radians(5))
 
 
 def _title_axes(ax: Axes, model: Any, axes: tuple[int, int]) -> None:
@@ -45,16 +46,12 @@ def scores(
 
 
 def _name_arrows(ax: Axes, tips: np.ndarray, names: np.ndarray, span: float) -> None:
-    """Name each tip, moving a name up or down until it is clear of those before it."""
-    taken: list[tuple[float, float, float]] = []
-    line, letter = 0.045 * span, 0.018 * span
+    spacer = _style.Spacer(span)
+    letter = spacer.letter
     for (across, up), name in zip(tips, map(_style.literal, names), strict=True):
         side = 1 if across >= 0 else -1
         left, right = sorted((across, across + side * letter * len(name)))
-        near = [height for start, end, height in taken if start < right and left < end]
-        moves = (up + line * step * way for step in range(len(tips) + 1) for way in (1, -1))
-        height = next((own for own in moves if all(abs(own - h) > 0.99 * line for h in near)), up)
-        taken.append((left, right, height))
+        height = spacer.place(left, right, up)
         ax.annotate(
             name,
             (across, up),
@@ -70,6 +67,16 @@ def _name_arrows(ax: Axes, tips: np.ndarray, names: np.ndarray, span: float) -> 
         ax.update_datalim([(left, height), (right, height)])
 
 
+def _longest(arrows: np.ndarray, most: int) -> list[int]:
+    """If there are too many, those that would hide under a longer one give way."""
+    lengths, shown = np.hypot(*arrows.T), list[int]()
+    for at in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)].tolist():
+        cosines = arrows[shown] @ arrows[at] / lengths[shown] / lengths[at]
+        if len(shown) < most and (len(arrows) <= most or (cosines < _SAME_DIRECTION).all()):
+            shown.append(at)
+    return shown
+
+
 def biplot(
     model: Any,
     x: Any,
@@ -82,13 +89,13 @@ def biplot(
     """The rows as in `scores`, with arrows for the ``most`` variables that load highest.
 
     The arrows are the values of `loadings`, all stretched by one factor to fill the figure.
+    Where not all variables fit, one within 5 degrees of a longer one is left out.
     """
     matrix = _models.loading_matrix(model)[0]
     z, ax = _models.project(model, x, axes), _style.frame(ax)
     _classes.scatter(ax, z, y, getattr(model, "classes_", None))
     lengths = np.hypot(*matrix[:, list(axes)].T)
-    shown = np.argsort(-lengths, kind="stable")[:most]
-    shown = shown[lengths[shown] > 0]
+    shown = _longest(matrix[:, list(axes)], most)
     reach = np.quantile(np.hypot(*z.T), 0.95)
     tips = matrix[shown][:, list(axes)] * reach / (lengths.max() or 1)
     arrow = {"arrowstyle": "-|>", "color": _style.INK, "lw": 1, "shrinkA": 0, "shrinkB": 0}
@@ -195,6 +202,8 @@ def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
     z = _models.attribute(source, "embedding", "embedding_") if is_model else np.asarray(source)
     if z.ndim != 2 or z.shape[1] < 2 or not len(z):
         raise ValueError(f"A map needs coordinates of shape (n, 2) or wider, got {z.shape}.")
+    if not np.isfinite(z).all():
+        raise ValueError("The coordinates hold NaN or infinity.")
     z, ax = z[:, :2].astype(np.float64), _style.frame(ax, 5.2)
     if (classes := _classes.scatter(ax, z, y)) is not None:
         _classes.name_in_place(ax, z, classes)

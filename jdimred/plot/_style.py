@@ -1,5 +1,6 @@
 """Colours, text and frames that all figures share."""
 
+import itertools
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -54,6 +55,24 @@ def frame(ax: Axes | None, height: float = 4.8) -> Axes:
 def height_for(n_rows: int) -> float:
     """Of a figure that lists this many names, in inches."""
     return max(1.2 + 0.2 * n_rows, 3)
+
+
+class Spacer:
+    """Moves each text up or down until it is clear of those before it.
+
+    ``span`` is the extent of a figure of equal aspect, from which the size of text is estimated.
+    """
+
+    def __init__(self, span: float):
+        self.line, self.letter = 0.045 * span, 0.018 * span
+        self.taken: list[tuple[float, float, float]] = []
+
+    def place(self, left: float, right: float, up: float) -> float:
+        near = [height for start, end, height in self.taken if start < right and left < end]
+        moves = (up + self.line * step * way / 2 for step in itertools.count() for way in (1, -1))
+        free = next(own for own in moves if all(abs(own - at) >= 0.99 * self.line for at in near))
+        self.taken.append((left, right, free))
+        return free
 
 
 def legend_above(ax: Axes) -> None:

@@ -114,6 +114,11 @@ def has_marks(column: Column) -> bool:
     return any(b"." in text or b"," in text for text in texts)
 
 
+def are_blank(column: Column) -> np.ndarray:
+    text = column.cast(pa.string()).fill_null("")
+    return pc.equal(pc.utf8_trim(text, _PADDING), "").to_numpy()
+
+
 def as_written(column: Column) -> np.ndarray:
     return np.array([tidy(cell or "") for cell in column.cast(pa.string()).to_pylist()], object)
 

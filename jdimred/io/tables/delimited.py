@@ -2,16 +2,21 @@
 
 import csv
 import io
+import re
 from collections import Counter
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from jdimred.io.tables import cells, header
+from jdimred.io.tables import cells, header, observations
 from jdimred.io.tables.table import Options, Table, tidy
+
+Source: TypeAlias = str | pa.Buffer
 
 # In a tie the earlier wins, as cells hold commas more often than tabs or semicolons.
 _SEPARATORS = "\t;|,"
@@ -20,11 +25,15 @@ _SAMPLED_CHARACTERS = 1 << 20
 _BLOCK_BYTES = 1 << 25
 
 
-def _first_lines(path: Path, options: Options) -> list[str]:
+def _as_text(source: Source, options: Options) -> io.TextIOWrapper:
+    return io.TextIOWrapper(pa.input_stream(source), options.encoding)
+
+
+def _first_lines(source: Source, options: Options) -> list[str]:
     """Enough lines to show the layout: a few hundred, or a few dozen of a very wide table."""
     lines: list[str] = []
     size, least = 0, (options.header or 0) + 20
-    with io.TextIOWrapper(pa.input_stream(str(path)), options.encoding) as file:
+    with _as_text(source, options) as file:
         for line in islice(file, least + header.SAMPLED_ROWS):
             lines.append(line if lines else line.removeprefix("\ufeff"))
             size += len(line)
@@ -35,7 +44,7 @@ def _first_lines(path: Path, options: Options) -> list[str]:
 
 def _split(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
     """The rows, and the number of lines before each and after the last."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, starts = [], [0]
     for row in reader:
         rows.append(row)
@@ -49,14 +58,30 @@ def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 1))
 
 
+def _evidence(lines: list[str], separator: str) -> tuple[int, float]:
+    """How many rows a separator cuts alike, and the share of numbers in the last of them."""
+    try:
+        rows = _split(lines, separator)[0] if any(separator in line for line in lines) else []
+    except csv.Error:
+        # The wrong separator makes one cell of a wide row, which the reader finds too long.
+        return 0, 0
+    count, width = _usual_width(rows)
+    last = [cell.strip() for row in [row for row in rows if len(row) == width][-3:] for cell in row]
+    return count, sum(map(cells.is_number, last)) / max(len(last), 1)
+
+
 def _separator(lines: list[str]) -> str:
-    votes = {
-        own: _usual_width(_split(lines, own)[0])[0] for own in _SEPARATORS if own in "".join(lines)
-    }
-    # A title may hold commas, and so may every number, so a few more votes do not decide.
-    enough = max(0.8 * max(votes.values(), default=0), 0.1 * len(lines))
-    fallback = " " if _usual_width(_split(lines, " ")[0])[0] > len(lines) / 2 else ","
-    return next((own for own, count in votes.items() if count >= enough), fallback)
+    found = {own: _evidence(lines, own) for own in _SEPARATORS}
+    # A title may hold commas, and so may every number, so a few more rows do not decide.
+    enough = max(0.8 * max(found.values())[0], 0.1 * len(lines))
+    if likely := [own for own, (count, _) in found.items() if count >= max(enough, 1)]:
+        return max(likely, key=lambda own: found[own][1])
+    return " " if _evidence(_unaligned("".join(lines)).split("\n"), " ")[1] else ","
+
+
+def _unaligned(text: str) -> str:
+    """Text whose columns were lined up with spaces, with one space between cells."""
+    return re.sub(r'("[^"]*")|^ +| +$|( ) +', r"\1\2", text, flags=re.MULTILINE)
 
 
 def _fitted_names(names: list[str], body: list[list[str]]) -> list[str]:
@@ -72,7 +97,7 @@ def _fitted_names(names: list[str], body: list[list[str]]) -> list[str]:
     return ["", *names] if is_from_r else names
 
 
-def _body(path: Path, options: Options, separator: str, width: int, skipped: int) -> tuple:
+def _body(source: Source, options: Options, separator: str, width: int, skipped: int) -> tuple:
     """The cells as text, and the rows that have another number of cells."""
     uneven: list[pa.csv.InvalidRow] = []
 
@@ -81,23 +106,22 @@ def _body(path: Path, options: Options, separator: str, width: int, skipped: int
         return "skip" if _is_remark(row.text, separator, width) else "error"
 
     names = [str(at) for at in range(width)]
-    # Threads would hide the numbers of uneven rows.
     reading = pa.csv.ReadOptions(
-        use_threads=False,
         block_size=_BLOCK_BYTES,
         skip_rows=skipped,
         column_names=names,
         encoding=options.encoding,
     )
     parsing = pa.csv.ParseOptions(
-        delimiter=separator,
-        newlines_in_values=True,
-        ignore_empty_lines=False,
-        invalid_row_handler=set_aside,
+        delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
     )
     as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    with suppress(pa.ArrowInvalid):
+        return pa.csv.read_csv(source, reading, parsing, as_text), uneven
+    # Only a reader without threads knows the numbers of the rows that stopped this one.
+    reading.use_threads, parsing.invalid_row_handler = False, set_aside
     try:
-        return pa.csv.read_csv(str(path), reading, parsing, as_text), uneven
+        return pa.csv.read_csv(source, reading, parsing, as_text), uneven
     except pa.ArrowInvalid as error:
         if "UTF8" in str(error):
             raise UnicodeError from error
@@ -119,8 +143,13 @@ def _is_remark(line: str, separator: str, width: int) -> bool:
 
 
 def _read(path: Path, options: Options) -> Table:
-    lines = _first_lines(path, options)
+    source: Source = str(path)
+    lines = _first_lines(source, options)
     separator = options.separator or _separator(lines)
+    if separator == " ":
+        with _as_text(source, options) as file:
+            source = pa.py_buffer(_unaligned(file.read()).encode(options.encoding))
+        lines = _first_lines(source, options)
     rows, starts = _split(lines, separator)
     rows = [[tidy(cell) for cell in row] for row in rows]
     found = header.find(rows, options.header)
@@ -128,15 +157,16 @@ def _read(path: Path, options: Options) -> Table:
     if not any(map(any, sample)):
         raise ValueError("The file has a header but no rows.")
     names, skipped = _fitted_names(found.names, sample), starts[found.start]
-    body, uneven = _body(path, options, separator, len(names), skipped)
+    body, uneven = _body(source, options, separator, len(names), skipped)
 
     numbers = skipped + 1 + np.arange(len(body) + len(uneven))
     table = Table.of(names, body.columns, np.setdiff1d(numbers, [row.number for row in uneven]))
     if len(body) and separator in (last := body.columns[-1][-1].as_py()) and last.endswith("\n"):
         raise ValueError(f"Row {table.rows[-1]} opens a quotation mark that is never closed.")
     remarks = [row.number for row in uneven if row.text.replace(separator, "").strip()]
-    table.note("Rows left out, as titles or remarks", found.passed_over + remarks)
+    table.note_rows("as titles or remarks", found.passed_over + remarks)
     table.decimal = options.decimal or cells.decimal_mark(chain.from_iterable(sample), separator)
+    observations.keep_only_observations(table)
     return table
 
 

@@ -1,8 +1,11 @@
 """Turn a table into a matrix: by rules learnt from it, or by those that a model remembers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,7 @@ from jdimred.io.tables import cells, columns
 from jdimred.io.tables.table import Table, described
 
 _BLOCKS_BETWEEN_RELEASES = 128
+_ROWS_WORTH_THREADS = 3000
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class _Matrix:
 
     def add_numbers(self, name: str, rule: Numbers, values: np.ndarray) -> None:
         if (gaps := np.isnan(values)).any():
-            step = "Gaps left as they are" if np.isnan(rule.fill) else "Gaps filled with the mean"
+            step = (
+                "Gaps passed to the model" if np.isnan(rule.fill) else "Gaps filled with the mean"
+            )
             self.table.note(step, [f"{name} ({gaps.sum()})"])
             values = np.where(gaps, rule.fill, values)
         self._add(name, values[None])
@@ -78,6 +84,17 @@ class _Matrix:
         return Prepared(features, labels, names, preparation, self.table.steps)
 
 
+@contextmanager
+def _parsing(table: Table, names: list[str]) -> Iterator[Iterator[cells.Parsed]]:
+    """These columns as numbers, in order. Long ones are parsed ahead, on all cores."""
+    pool = ThreadPoolExecutor(pa.cpu_count())
+    try:
+        each = pool.map if len(table.rows) > _ROWS_WORTH_THREADS else map
+        yield each(partial(columns.parse, table), names)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def _learn_levels(matrix: _Matrix, name: str, words: cells.Words, choices: Choices) -> Levels | str:
     if name not in choices.text:
         if reason := columns.why_not_levels(name, words):
@@ -93,12 +110,11 @@ def _learn_levels(matrix: _Matrix, name: str, words: cells.Words, choices: Choic
     return rule
 
 
-def _learn(matrix: _Matrix, name: str, choices: Choices, is_first: bool) -> Numbers | Levels | str:
+def _learn(
+    matrix: _Matrix, name: str, parsed: cells.Parsed, choices: Choices, is_first: bool
+) -> Numbers | Levels | str:
     """Add a column to the matrix and give its rule, or give the reason for setting it aside."""
     table, is_free = matrix.table, name not in choices.numbers
-    if name in choices.text:
-        return _learn_levels(matrix, name, cells.words(table.columns[name]), choices)
-    parsed = columns.parse(table, name)
     if is_free and parsed.words.any():
         words = cells.words(table.columns[name])
         if columns.holds_dates(words):
@@ -138,10 +154,17 @@ def prepare(table: Table, choices: Choices | None = None) -> Prepared:
     choices = Choices(label, drop, text, numbers, choices.for_correlations)
     labels = None if label is None else columns.labels(table, label, label in text)
 
-    matrix, rules, aside = _Matrix(table), [], defaultdict(list)
-    for at, name in enumerate(list(table.columns)):
-        if name != label:
-            outcome = "asked" if name in drop else _learn(matrix, name, choices, at == 0)
+    matrix, aside = _Matrix(table), defaultdict(list)
+    rules: list[Numbers | Levels] = []
+    outcome: Numbers | Levels | str
+    places = {name: at for at, name in enumerate(table.columns) if name not in (label, *drop)}
+    table.note("Set aside, as asked", drop)
+    with _parsing(table, [name for name in places if name not in text]) as parsed:
+        for name, at in places.items():
+            if name in text:
+                outcome = _learn_levels(matrix, name, cells.words(table.columns[name]), choices)
+            else:
+                outcome = _learn(matrix, name, next(parsed), choices, at == 0)
             if not isinstance(outcome, str):
                 rules.append(outcome)
             # A separator at the end of each row is not worth a note.
@@ -164,11 +187,12 @@ def prepare_like(table: Table, preparation: Preparation, text_labels: bool = Tru
     found = table.find([rule.column for rule in preparation.rules])
     labels = None if label is None else columns.labels(table, label, as_written=text_labels)
     names, matrix = _row_names(table, namer), _Matrix(table)
-    for name, rule in zip(found, preparation.rules, strict=True):
-        if isinstance(rule, Numbers):
-            values = columns.measurements(table, name, columns.parse(table, name))
-            matrix.add_numbers(name, rule, values)
-        else:
+    rules = dict(zip(found, preparation.rules, strict=True))
+    with _parsing(table, [name for name in rules if isinstance(rules[name], Numbers)]) as parsed:
+        for name, rule in rules.items():
+            if isinstance(rule, Numbers):
+                matrix.add_numbers(name, rule, columns.measurements(table, name, next(parsed)))
+                continue
             unknown = matrix.add_levels(name, rule, cells.words(table.columns[name]))
             step = f"pooled as {POOL}" if POOL in rule.levels else "taken as the average level"
             table.note(f"Rare or unseen levels {step}", [f"{name}={own}" for own in unknown])

@@ -70,8 +70,9 @@ def _workbook(path: Path, options: Options) -> Table:
     ]
     numbers = np.arange(found.start, len(rows)) + 1
     table = Table.of([own[0] or "" for own in grid], columns, numbers)
-    table.note("Rows left out, as titles or remarks", found.passed_over)
+    table.note_rows("as titles or remarks", found.passed_over)
     table.decimal = decimal
+    observations.keep_only_observations(table)
     return table
 
 
@@ -168,5 +169,6 @@ def read(source: str | Path, options: Options | None = None) -> Table:
         pa.ArrowException,
     ) as error:
         raise ValueError(f"The file is damaged, or is not what its name says: {error}") from error
-    observations.keep_only_observations(table)
+    if not len(table.rows) or not table.columns:
+        raise ValueError("The file has a header but no rows.")
     return table

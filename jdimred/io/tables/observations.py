@@ -11,21 +11,19 @@ _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 def _leave_out_empty(table: Table) -> None:
-    """Remove rows with no value and, among three or more columns, those with one word alone."""
+    """Remove blank rows, and those of three or more cells that have only words in the first."""
+    first, *others = table.columns.values()
     places = np.arange(len(table.rows))
-    values, remarks = np.zeros((2, len(places)), int)
-    for column in table.columns.values():
-        # Most rows are cleared by their first cells, so the rest need not be read.
-        own = column.take(places)
-        parsed = cells.numbers(own, table.decimal or ".")
-        values += ~np.isnan(parsed.values)
-        remarks += parsed.words
-        doubtful = (values == 0) & (remarks <= (len(table.columns) > 2))
-        places, values, remarks = places[doubtful], values[doubtful], remarks[doubtful]
+    for column in others:
+        # Most rows are cleared by one or two cells, so the rest need not be read.
+        places = places[cells.are_blank(column.take(places))]
         if not len(places):
             return
-    table.note("Rows left out, as they hold no value", table.rows[places[remarks > 0]].tolist())
-    table.leave_out(places, None)
+    own = first.take(places)
+    remarks = cells.numbers(own, table.decimal or ".").words & (len(others) > 1)
+    table.note_rows("as titles or remarks", table.rows[places[remarks]])
+    if (unwanted := remarks | cells.are_blank(own)).any():
+        table.leave_out(places[unwanted])
 
 
 def _ends_in_summary(table: Table) -> bool:
@@ -44,9 +42,9 @@ def _ends_in_summary(table: Table) -> bool:
 
 
 def keep_only_observations(table: Table) -> None:
+    """For a sheet or a text file, which people edit. Other formats hold nothing else."""
     _leave_out_empty(table)
-    if not len(table.rows):
-        raise ValueError("The file has a header but no rows.")
     for _ in ("total", "mean"):
         if len(table.rows) > 3 and _ends_in_summary(table):
-            table.leave_out(np.array([len(table.rows) - 1]), "as a summary of the others")
+            table.note_rows("as a summary of the others", table.rows[-1:])
+            table.leave_out(np.array([-1]))

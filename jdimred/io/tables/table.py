@@ -79,6 +79,9 @@ class Table:
         if len(subjects):
             self.steps.setdefault(step, []).extend(map(str, subjects))
 
+    def note_rows(self, reason: str, rows: Iterable[int]) -> None:
+        self.note(f"Left out, {reason}", [f"row {row}" for row in rows])
+
     def match(self, names: Sequence[str]) -> list[str | None]:
         """The column of each name. Case, spaces, dots and underscores count only in a tie."""
         loose: dict[str, str | None] = {}
@@ -95,12 +98,7 @@ class Table:
             )
         return [own for own in found if own is not None]
 
-    def leave_out(self, places: np.ndarray, reason: str | None) -> None:
-        """Remove the rows at these places, and say so if there is a reason to give."""
-        if not len(places):
-            return
-        if reason:
-            self.note(f"Rows left out, {reason}", self.rows[places].tolist())
+    def leave_out(self, places: np.ndarray) -> None:
         kept = np.ones(len(self.rows), bool)
         kept[places] = False
         self.rows, mask = self.rows[kept], pa.array(kept)
