@@ -10,8 +10,8 @@ import pandas as pd
 import jdimred
 from jdimred.cli import classes
 from jdimred.cli.result import Listing, Result, by_axis
+from jdimred.io import descriptions
 from jdimred.io.tables import Prepared
-from jdimred.plot import _models
 
 _DEFAULT_AXES = 10
 _SHOWN_VARIABLES = 12
@@ -56,7 +56,7 @@ def _with_axes(title: str, data: Prepared, model: Any, size: dict[str, Any]) -> 
     x, y, shares = data.features, _labels(data), model.explained_variance_ratio_
     result = Result(title, data, model)
     result.scores = lambda: [*by_axis(model, model.transform(x)).items()]
-    names = _models.axis_names(model, len(shares))
+    names = descriptions.axis_names(model, len(shares))
     result.listings["axes"] = Listing(
         "Axis", names, size | {"Share": shares, "Cumulative": shares.cumsum()}
     )
@@ -67,8 +67,8 @@ def _with_axes(title: str, data: Prepared, model: Any, size: dict[str, Any]) -> 
     if len(shares) == 1 or hasattr(model, "classes_"):
         result.figures["histograms"] = lambda plot: plot.histograms(model, x, y)
     if not hasattr(model, "kernel"):
-        matrix, measure = _models.loading_matrix(model)
-        shown = _models.strongest(matrix[:, :_SHOWN_AXES], _SHOWN_VARIABLES)
+        matrix, measure = descriptions.loading_matrix(model)
+        shown = descriptions.strongest(matrix[:, :_SHOWN_AXES], _SHOWN_VARIABLES)
         columns = by_axis(model, matrix)
         result.listings["loadings"] = Listing(measure, list(x.columns), columns, "z.3f", shown)
         result.figures["loadings"] = lambda plot: plot.loadings(model)

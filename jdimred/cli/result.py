@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jdimred.io.descriptions import axis_names
 from jdimred.io.tables import Prepared
-from jdimred.plot._models import axis_names
 
 
 class Listing(NamedTuple):

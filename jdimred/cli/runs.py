@@ -67,13 +67,12 @@ def _destinations(shared: Files, sources: list[str], is_batch: bool) -> list[Pat
     if shared.out is None:
         return [None] * len(sources)
     folders = _folders(sources, shared.out) if is_batch else [shared.out]
-    if is_batch:
-        outputs.require_free(shared.out, (outputs.COMPARISON,), shared.overwrite)
+    targets = [(shared.out, (outputs.COMPARISON,))] if is_batch else []
     inputs = {Path(source).resolve() for source in sources}
-    for folder in folders:
-        if read := [name for name in outputs.NAMES if (folder / name).resolve() in inputs]:
+    for folder, names in [*targets, *((folder, outputs.NAMES) for folder in folders)]:
+        if read := [name for name in names if (folder / name).resolve() in inputs]:
             raise ValueError(f"The results would replace {folder / read[0]}. Pass another --out.")
-        outputs.require_free(folder, outputs.NAMES, shared.overwrite)
+        outputs.require_free(folder, names, shared.overwrite)
     return list(folders)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import jdimred
 from jdimred.cli import classes
 from jdimred.cli.result import Listing, Result
+from jdimred.io.descriptions import measure_of
 from jdimred.io.tables import Prepared
 
 _SHOWN_COLUMNS = 20
@@ -45,8 +46,6 @@ def _steps(selector: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 def select(data: Prepared, k: int | None, method: str, seed: int | None) -> Result:
-    from jdimred.plot._selection import measure_of
-
     x = data.features
     selector = _selector(method, k, x.shape[1], seed)
     selector.fit(*((x,) if method in ("variance", "vif") else classes.labelled_rows(data)))

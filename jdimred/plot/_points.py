@@ -7,14 +7,18 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from jdimred.plot import _classes, _models, _style
+from jdimred.io import descriptions
+from jdimred.plot import _classes, _style
 
 _GRID = 400
 _SAME_DIRECTION = np.cos(np.radians(5))
 
 
 def _title_axes(ax: Axes, model: Any, axes: tuple[int, int]) -> None:
-    ax.set(xlabel=_models.axis_title(model, axes[0]), ylabel=_models.axis_title(model, axes[1]))
+    ax.set(
+        xlabel=descriptions.axis_title(model, axes[0]),
+        ylabel=descriptions.axis_title(model, axes[1]),
+    )
 
 
 def scores(
@@ -37,7 +41,7 @@ def scores(
     ellipses : float or None
         The share of each class that its ellipse would hold if the class were normal.
     """
-    z, ax = _models.project(model, x, axes), _style.frame(ax)
+    z, ax = descriptions.project(model, x, axes), _style.frame(ax)
     classes = _classes.scatter(ax, z, y, getattr(model, "classes_", None))
     if classes is not None and ellipses is not None:
         _classes.draw_ellipses(ax, z, classes, ellipses)
@@ -91,8 +95,8 @@ def biplot(
     The arrows are the values of `loadings`, all stretched by one factor to fill the figure.
     Where not all variables fit, one within 5 degrees of a longer one is left out.
     """
-    matrix = _models.loading_matrix(model)[0]
-    z, ax = _models.project(model, x, axes), _style.frame(ax)
+    matrix = descriptions.loading_matrix(model)[0]
+    z, ax = descriptions.project(model, x, axes), _style.frame(ax)
     _classes.scatter(ax, z, y, getattr(model, "classes_", None))
     lengths = np.hypot(*matrix[:, list(axes)].T)
     shown = _longest(matrix[:, list(axes)], most)
@@ -102,7 +106,7 @@ def biplot(
     for tip in tips:
         ax.annotate("", tuple(tip), (0, 0), arrowprops=arrow)
     span = np.ptp(np.vstack([z, tips, [0, 0]]), axis=0).max()
-    _name_arrows(ax, tips, _models.variable_names(model)[shown], 1.2 * span)
+    _name_arrows(ax, tips, descriptions.variable_names(model)[shown], 1.2 * span)
     ax.update_datalim([(0, 0), *tips])
     # Otherwise the angles between arrows would mean nothing.
     ax.set_aspect("equal", "datalim")
@@ -113,7 +117,7 @@ def biplot(
 
 def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | None = None) -> Axes:
     """The rows of ``x`` on one axis, as a histogram of unit area for each class of ``y``."""
-    z, ax = _models.project(model, x, (axis,))[:, 0], _style.frame(ax, 3.6)
+    z, ax = descriptions.project(model, x, (axis,))[:, 0], _style.frame(ax, 3.6)
     among = getattr(model, "classes_", None)
     plain = y is None or _classes.is_measurement(y, len(z), among)
     classes = _classes.classes_of(
@@ -132,7 +136,7 @@ def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | N
             ax.stairs(heights, edges, color=colour)
     if not plain:
         classes.legend(ax, [Patch(color=colour, alpha=0.6) for colour in classes.colours])
-    ax.set(xlabel=_models.axis_title(model, axis), ylabel="Density")
+    ax.set(xlabel=descriptions.axis_title(model, axis), ylabel="Density")
     return ax
 
 
@@ -153,9 +157,9 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     A model of two columns is drawn in their plane. Any other is drawn on its first two axes; with
     more than three classes, the regions are then those of the rule that sees only these two.
     """
-    labels = _models.attribute(model, "regions", "classes_")
+    labels = descriptions.attribute(model, "regions", "classes_")
     in_data = model.n_features_in_ == 2
-    z = np.asarray(x, np.float64) if in_data else _models.project(model, x, (0, 1))
+    z = np.asarray(x, np.float64) if in_data else descriptions.project(model, x, (0, 1))
     ax = _style.frame(ax)
     classes = _classes.scatter(ax, z, y, labels)
     assert classes is not None
@@ -165,7 +169,7 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     across, up = np.linspace(*limits[:2], _GRID), np.linspace(*limits[2:], _GRID)
     points = np.stack(np.meshgrid(across, up), axis=2).reshape(-1, 2)
     if in_data:
-        names = _models.variable_names(model)
+        names = descriptions.variable_names(model)
         named = hasattr(model, "feature_names_in_") and hasattr(x, "columns")
         table = type(x)(dict(zip(names, points.T, strict=True))) if named else points
         codes = np.searchsorted(labels, np.asarray(model.predict(table)))
@@ -199,7 +203,11 @@ def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
     because the axes of such a map mean nothing.
     """
     is_model = hasattr(source, "fit")
-    z = _models.attribute(source, "embedding", "embedding_") if is_model else np.asarray(source)
+    z = (
+        descriptions.attribute(source, "embedding", "embedding_")
+        if is_model
+        else np.asarray(source)
+    )
     if z.ndim != 2 or z.shape[1] < 2 or not len(z):
         raise ValueError(f"A map needs coordinates of shape (n, 2) or wider, got {z.shape}.")
     if not np.isfinite(z).all():
@@ -207,7 +215,7 @@ def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
     z, ax = z[:, :2].astype(np.float64), _style.frame(ax, 5.2)
     if (classes := _classes.scatter(ax, z, y)) is not None:
         _classes.name_in_place(ax, z, classes)
-    across, up = _models.axis_names(source, 2)
+    across, up = descriptions.axis_names(source, 2)
     ax.set(xticks=[], yticks=[], xlabel=across, ylabel=up)
     ax.set_aspect("equal", "datalim")
     return ax

@@ -6,15 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jdimred.plot import _models, _style
+from jdimred.io import descriptions
+from jdimred.plot import _style
 
 _MOST_NAMED_STEPS = 25
-_MEASURES = {
-    "feature_importances_": "Importance",
-    "variances_": "Variance",
-    "vif_": "Variance inflation factor",
-    "scores_": "Score",
-}
 
 
 def selection_path(selector: Any, *, ax: Axes | None = None) -> Axes:
@@ -22,7 +17,7 @@ def selection_path(selector: Any, *, ax: Axes | None = None) -> Axes:
 
     The band is one standard deviation over the folds. Short paths name the column of each step.
     """
-    sizes = _models.attribute(selector, "selection_path", "sizes_")
+    sizes = descriptions.attribute(selector, "selection_path", "sizes_")
     values, spreads = np.asarray(selector.scores_), np.asarray(selector.score_stds_)
     ax = _style.frame(ax)
     few = len(sizes) <= _MOST_NAMED_STEPS
@@ -32,7 +27,9 @@ def selection_path(selector: Any, *, ax: Axes | None = None) -> Axes:
         ax.fill_between(sizes, low, high, color=_style.BLUE, alpha=0.2, lw=0, label="Over folds")
     kept = int(np.sum(selector.support_))
     ax.axvline(kept, color=_style.RED, linestyle="--", lw=1.2, label=f"Kept: {kept}")
-    names = list(map(_style.literal, _models.variable_names(selector)[np.asarray(selector.order_)]))
+    names = list(
+        map(_style.literal, descriptions.variable_names(selector)[np.asarray(selector.order_)])
+    )
     is_backward = len(sizes) > 1 and sizes[0] > sizes[-1]
     steps = (
         ["all", *(f"\u2212 {name}" for name in names)] if is_backward else [f"+ {n}" for n in names]
@@ -50,20 +47,12 @@ def selection_path(selector: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def measure_of(selector: Any) -> tuple[np.ndarray, str]:
-    """What a filter or a forest judged each column by, and its name."""
-    if hasattr(selector, "sizes_"):
-        raise TypeError("A search scores steps, not columns: draw its selection_path.")
-    values = _models.attribute(selector, "importances", *_MEASURES)
-    return values, next(title for name, title in _MEASURES.items() if hasattr(selector, name))
-
-
 def importances(selector: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
     """The ``most`` highest importances of a `ForestSelector`, or scores of a filter.
 
     Whiskers are one standard error. An infinite value is drawn to the edge and marked.
     """
-    values, measure = measure_of(selector)
+    values, measure = descriptions.measure_of(selector)
     shown = np.argsort(-np.abs(values) if measure == "Score" else -values, kind="stable")[:most]
     kept, own = np.asarray(selector.support_)[shown], values[shown]
     edge = 1.1 * (np.abs(own[np.isfinite(own)]).max(initial=0) or 1)
@@ -77,7 +66,7 @@ def importances(selector: Any, *, most: int = 30, ax: Axes | None = None) -> Axe
     if hasattr(selector, "importance_errors_"):
         errors = np.asarray(selector.importance_errors_)[shown]
         ax.errorbar(lengths, places, xerr=errors, fmt="none", color=_style.INK, lw=1)
-    names = map(_style.literal, _models.variable_names(selector)[shown])
+    names = map(_style.literal, descriptions.variable_names(selector)[shown])
     ax.set_yticks(places, list(names), size="small")
     ax.set(xlabel=measure, ylim=(len(shown) - 0.4, -0.6))
     if len(shown) < len(values):

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jdimred.estimators.diagnostics import ParallelAnalysis, parallel_analysis
-from jdimred.plot import _models, _style
+from jdimred.io import descriptions
+from jdimred.plot import _style
 
 # Simulating noise takes about a second at this width, and grows with its cube.
 _MOST_SIMULATED_COLUMNS = 200
@@ -49,7 +50,7 @@ def scree(
     """
     is_model = not isinstance(source, ParallelAnalysis)
     if is_model:
-        heights = _models.attribute(source, "scree", "explained_variance_ratio_")[:most]
+        heights = descriptions.attribute(source, "scree", "explained_variance_ratio_")[:most]
         noise = _noise(source, parallel) if heights.any() else None
     else:
         heights, noise = source.eigenvalues[:most], source.thresholds
@@ -58,7 +59,7 @@ def scree(
     if is_model:
         ax.plot(places, heights.cumsum(), "o-", color=_style.INK, ms=4, lw=1, label="Cumulative")
         ax.yaxis.set_major_formatter(PercentFormatter(1))
-        ax.set(ylabel=f"Share of {_models.share_of(source)}")
+        ax.set(ylabel=f"Share of {descriptions.share_of(source)}")
     else:
         ax.set(ylabel="Eigenvalue")
     if noise is not None:
@@ -66,7 +67,7 @@ def scree(
         label = "Noise (parallel analysis)"
         ax.plot(places[: len(noise)], noise, "x--", color=_style.RED, ms=4, lw=1.2, label=label)
     if is_model and len(places) <= _MOST_WRITTEN_AXES:
-        ax.set_xticks(places, _models.axis_names(source, len(places)))
+        ax.set_xticks(places, descriptions.axis_names(source, len(places)))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.set(xlabel="Axis")
@@ -81,9 +82,9 @@ def loadings(model: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
     It shows ``loadings_`` for PCA and factor analysis, ``structure_`` for LDA, and otherwise
     ``components_``.
     """
-    matrix, measure = _models.loading_matrix(model)
+    matrix, measure = descriptions.loading_matrix(model)
     matrix = matrix[:, :_MOST_WRITTEN_AXES]
-    shown = _models.strongest(matrix, most)
+    shown = descriptions.strongest(matrix, most)
     values, ax = matrix[shown], _style.frame(ax, _style.height_for(len(shown)))
     is_bounded = measure == "Correlation" or hasattr(model, "uniquenesses_")
     limit = max(np.abs(values).max(), is_bounded) or 1
@@ -95,13 +96,13 @@ def loadings(model: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
     for (row, column), value in np.ndenumerate(values):
         ink = "white" if abs(value) > 0.6 * limit else _style.INK
         ax.text(column, row, format(value, form), ha="center", va="center", color=ink, size=7.5)
-    titles = _models.axis_names(model, values.shape[1])
+    titles = descriptions.axis_names(model, values.shape[1])
     if hasattr(model, "explained_variance_ratio_"):
         shares = np.asarray(model.explained_variance_ratio_)
         titles = [f"{title}\n{share:.1%}" for title, share in zip(titles, shares, strict=False)]
-        ax.set_xlabel(f"Axis, and its share of {_models.share_of(model)}")
+        ax.set_xlabel(f"Axis, and its share of {descriptions.share_of(model)}")
     ax.set_xticks(range(len(titles)), titles, size="small")
-    names = map(_style.literal, _models.variable_names(model)[shown])
+    names = map(_style.literal, descriptions.variable_names(model)[shown])
     ax.set_yticks(range(len(shown)), list(names), size="small")
     if len(shown) < len(matrix):
         ax.set_ylabel(f"The {len(shown)} strongest of {len(matrix)} variables")

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jdimred.io.preparation import GAP
 from jdimred.io.tables.table import Column, tidy
 
-_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "\\N")
+_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "\\N", GAP)
 # These may be levels of a text column, but say "no value" among numbers.
 _NO_NUMBER = frozenset(
     {gap.lower() for gap in _GAPS} | {"-", "--", "\u2013", "\u2014", ".", "n.a.", "none", "missing"}

@@ -133,7 +133,7 @@ def respelled(words: Words) -> tuple[Words, list[str]]:
 
 def learn_levels(name: str, words: Words, with_baseline: bool) -> Levels:
     """The commonest levels, and a pool for the rest."""
-    counts, total = words.counts, len(words.codes)
+    counts, total = np.where(words.levels == POOL, 0, words.counts), len(words.codes)
     common = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
     kept = np.sort(common[counts[common] >= max(2, _RAREST_SHARE * total)])
     levels, sizes = [level or GAP for level in words.levels[kept]], counts[kept].tolist()

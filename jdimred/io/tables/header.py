@@ -82,11 +82,11 @@ def _place(rows: list[list[str]]) -> tuple[int, int]:
         raise ValueError(f"Row {first + 1} holds numbers where names are expected. {_ASK}")
     # Of rows that are as good, the header follows the last empty row and precedes its units.
     header = max(above, key=lambda at: (names(at), filled[at], filled[:at].count(0), -at))
-    below = header + 1
-    if below == len(rows) or len(numeric) < 2 or has_numbers(below):
-        return header, below
-    is_units = names(below) or set("".join(rows[below])) == {"-"}
-    return header, below + bool(is_units)
+    under = header + 1
+    if under == len(rows) or len(numeric) < 2 or has_numbers(under):
+        return header, under
+    is_units = names(under) or set("".join(rows[under])) == {"-"}
+    return header, under + bool(is_units)
 
 
 def find(rows: list[list[str]], given: int | None) -> Header:

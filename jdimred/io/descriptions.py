@@ -15,6 +15,12 @@ _PREFIXES = {
     "TSNE": "tSNE",
     "UMAP": "UMAP",
 }
+_MEASURES = {
+    "feature_importances_": "Importance",
+    "variances_": "Variance",
+    "vif_": "Variance inflation factor",
+    "scores_": "Score",
+}
 
 
 def attribute(model: Any, figure: str, *names: str) -> np.ndarray:
@@ -64,6 +70,14 @@ def loading_matrix(model: Any) -> tuple[np.ndarray, str]:
     return (matrix, "Correlation") if hasattr(model, "structure_") else (matrix.T, "Weight")
 
 
+def measure_of(selector: Any) -> tuple[np.ndarray, str]:
+    """What a filter or a forest judged each column by, and its name."""
+    if hasattr(selector, "sizes_"):
+        raise TypeError("A search scores steps, not columns: draw its selection_path.")
+    values = attribute(selector, "importances", *_MEASURES)
+    return values, next(title for name, title in _MEASURES.items() if hasattr(selector, name))
+
+
 def strongest(matrix: np.ndarray, most: int) -> np.ndarray:
     """All rows in their order if they are few, and otherwise the best of each axis in turn.
 
@@ -81,7 +95,7 @@ def strongest(matrix: np.ndarray, most: int) -> np.ndarray:
 
 def project(model: Any, x: Any, axes: tuple[int, ...]) -> np.ndarray:
     """The scores (n, len(axes)) of ``x`` on these axes."""
-    if hasattr(type(model), "__getitem__") and hasattr(model, "failed_"):
+    if hasattr(model, "failed_"):
         raise TypeError("A figure draws one model: pass batch[i].")
     z = np.asarray(model.transform(x), np.float64)
     if not all(0 <= axis < z.shape[1] for axis in axes):
