@@ -1,0 +1,152 @@
+"""The nearest of a stream of candidates, for one block of queries."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jdimred._numerics import hardware
+from jdimred._numerics.control import rarely
+from jdimred._numerics.products import inner, laid_out
+from jdimred._numerics.sampling import spread_rows
+from jdimred._numerics.scales import eps
+
+Result = TypeVar("Result")
+
+# The share by which a squared distance that decides a comparison may be wrong.
+_TOLERANCE = 1e-3
+_MOST_DIRECT_COLUMNS = 4
+_CENTRE_ROWS = 15
+
+
+class Nearest(NamedTuple):
+    """For each query, the indices (m, k) of rows and their distances, nearest first."""
+
+    indices: Array
+    distances: Array
+
+
+def block_rows() -> int:
+    """The queries in a block."""
+    return 128 if hardware.on_cpu() else 2048
+
+
+def block_of(table: Array, index: Array, size: int, filler: ArrayLike = 0) -> Array:
+    """Block ``index`` of the rows of ``table``, filled up where it runs past the end."""
+    positions = index * size + jnp.arange(size, dtype=jnp.int32)
+    inside = (positions < len(table)).reshape(-1, *[1] * (table.ndim - 1))
+    return jnp.where(inside, table.at[positions].get(mode="clip"), filler)
+
+
+def joined(blocks: Result, n_rows: int) -> Result:
+    """Stacked blocks as ``n_rows`` rows."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_rows], blocks)
+
+
+def numbered(present: Array) -> Array:
+    """Each row's index, or -1 if it is absent."""
+    return jnp.where(present, jnp.arange(len(present), dtype=jnp.int32), -1)
+
+
+def middle(rows: Array, present: Array) -> Array:
+    """A point amid the rows, which a few wild ones do not move."""
+    sample = rows[spread_rows(present.astype(jnp.float32), _CENTRE_ROWS)]
+    return jnp.sort(sample, axis=0)[_CENTRE_ROWS // 2]
+
+
+def smallest(values: Array, count: int) -> tuple[Array, Array]:
+    """The ``count`` smallest of each row, in float32, and their positions."""
+    # top_k turns into a full sort for float64, or if a slice of its result is fused with it.
+    negated, positions = lax.optimization_barrier(lax.top_k(-values.astype(jnp.float32), count))
+    return -negated, positions
+
+
+def by_products(queries: Array, rows: Array) -> Array:
+    """Squared distances (m, n), which lose digits for rows far from the origin."""
+    lengths = jnp.sum(queries**2, axis=1)[:, None] + jnp.sum(rows**2, axis=1)
+    return lengths - 2 * inner(queries, rows)
+
+
+def _by_differences(queries: Array, rows: Array) -> Array:
+    if rows.shape[1] <= _MOST_DIRECT_COLUMNS:
+        return reduce(
+            jnp.add, ((a[:, None] - b) ** 2 for a, b in zip(queries.T, rows.T, strict=True))
+        )
+    return lax.map(lambda query: jnp.sum((rows - query) ** 2, axis=1), queries)
+
+
+def compare(
+    judge: Callable[[Array], tuple[Result, Array]], queries: Array, rows: Array, centre: Array
+) -> Result:
+    """What ``judge`` makes of the squared distances (m, n) from queries to rows.
+
+    It also returns the squared distance (m,) on which each verdict turns. Where products about
+    ``centre`` cannot resolve that, as in a tight group far away, differences are taken instead.
+    """
+    if rows.shape[1] <= _MOST_DIRECT_COLUMNS:
+        return judge(_by_differences(queries, rows))[0]
+    centred = laid_out(queries - centre)
+    verdict, decisive = judge(by_products(centred, laid_out(rows - centre)))
+    lost = decisive * _TOLERANCE < eps(rows.dtype) * jnp.sum(centred**2, axis=1)
+
+    def repaired() -> Result:
+        careful = judge(_by_differences(queries, rows))[0]
+        return jax.tree.map(lambda a, b: jnp.where(lost[:, None], a, b), careful, verdict)
+
+    return rarely(jnp.any(lost), repaired, verdict)
+
+
+def among(
+    candidates: Callable[[Array], tuple[Array, Array]],
+    rounds: ArrayLike,
+    queries: Array,
+    own: Array,
+    centre: Array,
+    count: int,
+) -> Array:
+    """The indices (m, count) of the nearest candidates other than each query's ``own`` index.
+
+    ``candidates(round)`` gives rows and their indices, of which negative ones are passed over.
+    """
+
+    def merge(round_: Array, best: Nearest) -> Nearest:
+        rows, indices = candidates(round_)
+        barred = (indices < 0) | (indices == own[:, None])
+
+        def judge(squares: Array) -> tuple[Nearest, Array]:
+            squares = jnp.where(barred, jnp.inf, squares).astype(jnp.float32)
+            kept, places = smallest(jnp.concatenate([best.distances, squares], axis=1), count)
+            earlier = jnp.take_along_axis(best.indices, places, axis=1, mode="clip")
+            fresh = indices.at[jnp.maximum(places - count, 0)].get(mode="clip")
+            return Nearest(jnp.where(places < count, earlier, fresh), kept), kept[:, -1]
+
+        return compare(judge, queries, rows, centre)
+
+    shape = (len(queries), count)
+    nothing = Nearest(jnp.full(shape, -1, jnp.int32), jnp.full(shape, jnp.inf, jnp.float32))
+    best = lax.fori_loop(jnp.int32(0), jnp.asarray(rounds, jnp.int32), merge, nothing)
+    return jnp.where(best.distances < jnp.inf, best.indices, -1)
+
+
+def measured(queries: Array, rows: Array, indices: Array) -> Nearest:
+    """The distances to the rows at ``indices``, from differences, so that equal rows are at 0."""
+    gaps = rows.at[indices].get(mode="clip") - queries[:, None]
+    distances = jnp.sqrt(jnp.sum(gaps**2, axis=2))
+    return Nearest(indices, jnp.where(indices < 0, jnp.inf, distances))
+
+
+def exact(
+    queries: Array, own: Array, rows: Array, present: Array, centre: Array, count: int
+) -> Nearest:
+    """The ``count`` nearest present rows of each query, other than its ``own`` index."""
+    rounds = -(-len(rows) // (16 * block_rows()))
+    size, indices = -(-len(rows) // rounds), numbered(present)
+
+    def candidates(round_: Array) -> tuple[Array, Array]:
+        return block_of(rows, round_, size), block_of(indices, round_, size, -1)
+
+    return measured(queries, rows, among(candidates, rounds, queries, own, centre, count))

@@ -1,0 +1,53 @@
+"""A long fit as a sequence of stages, which one program or the host may drive."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+
+Result = TypeVar("Result")
+
+
+class Stages:
+    """Runs stages inside the enclosing trace.
+
+    A stage is a module-level function of arrays. Its keywords are settings, of which integers
+    and text fix shapes. A subclass may compile each on its own and loop in Python, so code
+    that takes a `Stages` does no array work between them. ``label`` names a loop to the user.
+    """
+
+    def fit(self, fit: Callable[..., Result], /, *data: Any, **settings: Any) -> Result:
+        """Run a jitted function that is made of stages, and takes them as a keyword."""
+        return fit(*data, **settings)
+
+    def call(self, stage: Callable[..., Result], /, *data: Any, **settings: Any) -> Result:
+        return stage(*data, **settings)
+
+    def map(
+        self, label: str, stage: Callable[..., Result], count: int, /, *data: Any, **settings: Any
+    ) -> Result:
+        """``stage(index, *data)`` for each index below ``count``, stacked."""
+        indices = jnp.arange(count, dtype=jnp.int32)
+        return lax.map(lambda index: stage(index, *data, **settings), indices)
+
+    def repeat(
+        self,
+        label: str,
+        stage: Callable[..., Result],
+        count: int,
+        state: Result,
+        /,
+        *data: Any,
+        **settings: Any,
+    ) -> Result:
+        """``state = stage(step, state, *data)`` for each step below ``count``."""
+        return steps(jnp.int32(0), jnp.int32(count), state, *data, stage=stage, **settings)
+
+
+def steps(start: Any, stop: Any, state: Any, *data: Any, stage: Any, **settings: Any) -> Any:
+    """A stretch of `Stages.repeat`."""
+    return lax.fori_loop(start, stop, lambda at, now: stage(at, now, *data, **settings), state)
+
+
+TRACED = Stages()

@@ -1,0 +1,59 @@
+"""The two rules by which points follow their forces."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdimred._numerics.scales import reciprocal
+
+_LONGEST_STEP = 5.0
+_LEAST_GAIN = 0.01
+_FORCE_MEMORY = 0.6
+_SIZE_MEMORY = 0.95
+_UP, _DOWN = 0.2, 0.8
+
+
+class Motion(NamedTuple):
+    """Points (n, c), their velocities, and what the rule remembers of their forces."""
+
+    points: Array
+    velocities: Array
+    memory: Array
+
+
+def at_rest(points: Array) -> Motion:
+    return Motion(points, jnp.zeros_like(points), jnp.zeros_like(points))
+
+
+def with_gains(motion: Motion, forces: Array, rate: ArrayLike, momentum: ArrayLike) -> Motion:
+    """A step with momentum, for exact forces. A coordinate that keeps its course gains speed.
+
+    Reference: Jacobs (1988), as used by van der Maaten and Hinton (2008).
+    """
+    points, velocities, gains = motion.points, motion.velocities, motion.memory + 1
+    gains = jnp.where(velocities * forces > 0, gains + _UP, jnp.maximum(gains * _DOWN, _LEAST_GAIN))
+    velocities = momentum * velocities + rate * gains * forces
+    speeds = jnp.sqrt(jnp.sum(velocities**2, axis=1, keepdims=True))
+    velocities *= _LONGEST_STEP / jnp.maximum(speeds, _LONGEST_STEP)
+    return Motion(points + velocities, velocities, gains - 1)
+
+
+def with_adam(
+    motion: Motion, forces: Array, step: Array, n_steps: ArrayLike, rate: ArrayLike
+) -> Motion:
+    """A step of Adam (Kingma and Ba, 2015), for noisy forces, at a rate that falls to 0.
+
+    A point's axes share one scale, so that the result does not depend on how the map is turned.
+    """
+    points, means, squares = motion
+    done = step.astype(points.dtype)
+    means += (1 - _FORCE_MEMORY) * (forces - means)
+    squares += (1 - _SIZE_MEMORY) * (forces**2 - squares)
+    size = jnp.sqrt(jnp.mean(squares, axis=1, keepdims=True) / (1 - _SIZE_MEMORY ** (done + 1)))
+    stride = rate * (1 - done / n_steps) ** _POWER / (1 - _FORCE_MEMORY ** (done + 1))
+    return Motion(points + stride * means * reciprocal(size), means, squares)
+
+
+_POWER = 1.5

@@ -1,0 +1,156 @@
+"""A symmetric weighted graph in arrays of fixed shape, however uneven its degrees."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdimred._numerics import hardware
+from jdimred._numerics.indexing import scrambled, sum_by, take
+from jdimred._numerics.neighbours import nearest
+from jdimred._numerics.scales import reciprocal
+from jdimred._numerics.stages import Stages
+
+
+class Graph(NamedTuple):
+    """Each row's edges fill as many segments as they need, of which ``used`` hold any.
+
+    ``heads`` (s,) is the row of each segment, in order; ``tails`` and ``weights`` are (s, w).
+    An empty place has the weight 0. ``degrees`` (n,) sums each row's weights.
+    """
+
+    heads: Array
+    tails: Array
+    weights: Array
+    used: Array
+    degrees: Array
+
+
+def _returned_block(index: Array, indices: Array, weights: Array, size: int) -> Array:
+    own = index * size + jnp.arange(size, dtype=jnp.int32)
+    others = jnp.maximum(nearest.block_of(indices, index, size), 0)
+    theirs, their_weights = lax.optimization_barrier((take(indices, others), take(weights, others)))
+    return jnp.max(jnp.where(theirs == own[:, None, None], their_weights, -1), axis=2)
+
+
+def returned(stages: Stages, indices: Array, weights: Array) -> Array:
+    """For each link i -> j, the weight of j -> i, or -1 if j does not list i."""
+    n_rows, count = indices.shape
+    size = min(max(nearest.block_rows() * 512 // count**2, 1), n_rows)
+    blocks = -(-n_rows // size)
+    found = stages.map("Affinities", _returned_block, blocks, indices, weights, size=size)
+    return nearest.joined(found, n_rows)
+
+
+def _arrivals(targets: Array, n_rows: int) -> Array:
+    """How many earlier links have the same target. Those to ``n_rows`` do not count."""
+    if hardware.on_cpu():
+        # A row has no target twice, so a running count takes the place of a slow sort.
+        def count(seen: Array, row: Array) -> tuple[Array, Array]:
+            seen = seen.at[row].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+            return seen, take(seen, row) - 1
+
+        return lax.scan(count, jnp.zeros(n_rows + 1, jnp.int32), targets)[1]
+    place = jnp.arange(targets.size, dtype=jnp.int32)
+    ordered, order = lax.sort((targets.reshape(-1), place), num_keys=1)
+    first = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), place, 0))
+    return place.at[order].set(place - first).reshape(targets.shape)
+
+
+def _block_size(n_segments: int, width: int) -> int:
+    return min(n_segments, (1 << 13 if hardware.on_cpu() else 1 << 24) // width)
+
+
+def join(indices: Array, weights: Array, mutual: Array) -> Graph:
+    """The graph of links (n, k) with symmetric ``weights``, and of the reverse of one-way ones."""
+    n_rows, count = indices.shape
+    width = 8 if count < 32 else 32
+    most = 2 * n_rows * count // width + n_rows
+    block = _block_size(most, width)
+    n_segments = -(-most // block) * block
+
+    one_way = (indices >= 0) & ~mutual
+    targets = jnp.where(one_way, indices, n_rows)
+    outgoing = jnp.sum(indices >= 0, axis=1, dtype=jnp.int32)
+    lengths = -(-(outgoing + sum_by(targets, one_way.astype(jnp.int32), n_rows)) // width)
+    ends = jnp.cumsum(lengths, dtype=jnp.int32)
+    starts, nowhere = (ends - lengths) * width, n_segments * width
+    forward = jnp.where(indices >= 0, starts[:, None] + jnp.arange(count, dtype=jnp.int32), nowhere)
+    backward = (starts + outgoing).at[targets].get(mode="clip") + _arrivals(targets, n_rows)
+    backward = jnp.where(one_way, backward, nowhere)
+
+    def filled(ahead: Array, behind: Array) -> Array:
+        table = jnp.zeros(nowhere, ahead.dtype)
+        for places, values in ((forward, ahead), (backward, behind)):
+            table = table.at[places].set(values, mode="drop", wrap_negative_indices=False)
+        return table.reshape(n_segments, width)
+
+    rows = jnp.broadcast_to(jnp.arange(n_rows, dtype=jnp.int32)[:, None], indices.shape)
+    passed = jnp.cumsum(sum_by(ends, jnp.ones_like(ends), n_segments), dtype=jnp.int32)
+    heads, table = jnp.minimum(passed, n_rows - 1), filled(weights, weights)
+    degrees = sum_by(heads, jnp.sum(table, axis=1), n_rows)
+    return Graph(heads, filled(indices, rows), table, ends[-1], degrees)
+
+
+def by_segment(graph: Graph, values: Array, term: Callable[[Array, Array, Array], Array]) -> Array:
+    """``term(here, there, weights)`` of each segment, and 0 for the unused ones.
+
+    ``here`` (s, ...) and ``there`` (s, w, ...) are the ``values`` at the two ends of the edges.
+    """
+    size = _block_size(*graph.tails.shape)
+
+    def block(index: Array | int) -> Array:
+        heads, tails, weights = (
+            lax.dynamic_slice_in_dim(part, index * size, size, allow_negative_indices=False)
+            for part in graph[:3]
+        )
+        # Fused with a gather, the arithmetic would not be vectorised.
+        here, there = lax.optimization_barrier((take(values, heads), take(values, tails)))
+        return term(here, there, weights)
+
+    if size == len(graph.heads):
+        return block(0)
+    like = jax.eval_shape(block, 0)
+
+    def write(index: Array, out: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            out, block(index), index * size, 0, allow_negative_indices=False
+        )
+
+    out = jnp.zeros((len(graph.heads), *like.shape[1:]), like.dtype)
+    return lax.fori_loop(jnp.int32(0), -(-graph.used // size), write, out)
+
+
+def by_row(graph: Graph, values: Array, term: Callable[[Array, Array, Array], Array]) -> Array:
+    """`by_segment`, summed over each row's segments."""
+    return sum_by(graph.heads, by_segment(graph, values, term), len(graph.degrees))
+
+
+def draws(graph: Graph, count: int, seed: Array) -> Array:
+    """``count`` neighbours of each row, (count, n), drawn evenly by weight.
+
+    A row with no edges draws itself.
+    """
+    n_rows, width = len(graph.degrees), graph.tails.shape[1]
+    # In whole steps, running sums are exact: those of uint32 wrap around, and differences undo it.
+    scale = take(reciprocal(graph.degrees), graph.heads)[:, None] * (count << 12)
+    steps = jnp.round(graph.weights * scale).astype(jnp.uint32).reshape(-1)
+    before = (jnp.cumsum(steps, dtype=jnp.uint32) - steps).reshape(-1, width)
+    segment = jnp.arange(len(graph.heads), dtype=jnp.int32)
+    first = jnp.zeros(n_rows, jnp.int32).at[graph.heads].max(-segment + len(segment))
+    first = len(segment) - take(first, graph.heads)
+    offset = scrambled(graph.heads, seed) >> 20
+    slot = (before - take(before[:, 0], first)[:, None] + offset[:, None]) >> 12
+    # Each slot goes to the last edge that starts at or before it.
+    place = jnp.where(graph.weights > 0, jnp.arange(steps.size).reshape(-1, width), -1)
+    marks = jnp.full((count, n_rows), -1, jnp.int32)
+    marks = marks.at[slot, graph.heads[:, None]].max(place.astype(jnp.int32), mode="drop")
+
+    def carry_down(last: Array, row: Array) -> tuple[Array, Array]:
+        last = jnp.maximum(last, row)
+        tails = take(graph.tails.reshape(-1), jnp.maximum(last, 0))
+        return last, jnp.where(last < 0, jnp.arange(n_rows, dtype=jnp.int32), tails)
+
+    return lax.scan(carry_down, marks[0], marks)[1]

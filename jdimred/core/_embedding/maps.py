@@ -1,0 +1,105 @@
+"""What a fitted map holds, and how new rows are placed in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jdimred._numerics.neighbours import nearest
+from jdimred._numerics.rows import as_table
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core._embedding import descent, pairs
+from jdimred.core._embedding.space import Space
+from jdimred.core._model import location, model, static
+from jdimred.core.neighbours import Neighbours
+
+_PLACING_STEPS = 60
+
+
+@model
+class Map:
+    """The fields that the models of t-SNE and UMAP share.
+
+    ``origin`` (d,) is 0, unless the rows were moved before the fit to spare their digits.
+    """
+
+    embedding: Array
+    origin: Array = location()
+    twins: Array
+    space: Space
+    status: Array
+    n_components: int = static()
+
+
+def fields(points: Array, found: Neighbours, valid_settings: ArrayLike) -> dict[str, Any]:
+    """The fields of `Map`. A repeated row takes the place of its first; a masked one is NaN."""
+    status = unless_fatal(found.status, flag(~jnp.asarray(valid_settings), Status.BAD_SETTING))
+    status = unless_fatal(status, flag(~jnp.isfinite(points), Status.BAD_SETTING))
+    return {
+        "embedding": jnp.where(found.twins[:, None] < 0, jnp.nan, points[found.twins]),
+        "origin": jnp.zeros(found.space.n_features, points.dtype),
+        "twins": found.twins,
+        "space": found.space,
+        "status": status,
+        "n_components": points.shape[1],
+    }
+
+
+def known_points(fitted: Map) -> Array:
+    """The embedding, with the masked rows at the origin."""
+    return jnp.where(fitted.twins[:, None] < 0, 0, fitted.embedding)
+
+
+def place(
+    fitted: Map,
+    x: ArrayLike,
+    n_neighbors: int,
+    weigh: Callable[[Array], Array],
+    forces: Callable[[Array, Array, Array, Array], Array],
+    rate: float,
+) -> Array:
+    """The position (m, c) of each row of ``x``, which depends on no other row.
+
+    ``weigh(distances)`` gives the weights of a row's neighbours, and
+    ``forces(step, points, anchors, weights)`` what moves it among their positions.
+    """
+    x, space, known = as_table(x, fitted.space.n_features), fitted.space, known_points(fitted)
+    low, high = jnp.min(known, axis=0), jnp.max(known, axis=0)
+
+    def block(index: Array) -> Array:
+        rows = nearest.block_of(x, index, nearest.block_rows()) - fitted.origin
+        indices, distances = space.nearest_to(rows, min(n_neighbors, len(known)))
+        anchors, weights = known[indices], weigh(distances)
+        weights /= jnp.sum(weights, axis=1, keepdims=True)
+
+        def step(at: Array, motion: descent.Motion) -> descent.Motion:
+            pushed = forces(at, motion.points, anchors, weights)
+            motion = descent.with_adam(motion, pushed, at, _PLACING_STEPS, rate)
+            return motion._replace(points=jnp.clip(motion.points, low, high))
+
+        start = descent.at_rest(_medoid(anchors, weights))
+        points = lax.fori_loop(jnp.int32(0), jnp.int32(_PLACING_STEPS), step, start).points
+        closest = _chosen(anchors, jnp.argmin(distances, axis=1))
+        points = jnp.where(jnp.min(distances, axis=1, keepdims=True) == 0, closest, points)
+        usable = jnp.all(space.allows(rows), axis=1, keepdims=True)
+        return jnp.where(usable, points, jnp.nan)
+
+    blocks = jnp.arange(-(-len(x) // nearest.block_rows()), dtype=jnp.int32)
+    return nearest.joined(lax.map(block, blocks), len(x))
+
+
+def _chosen(anchors: Array, which: Array) -> Array:
+    return jnp.take_along_axis(anchors, which[:, None, None], axis=1)[:, 0]
+
+
+def _medoid(anchors: Array, weights: Array) -> Array:
+    """The anchor amid most weight. Their mean could lie in the void between two clusters."""
+
+    def cost(candidates: Array) -> Array:
+        return jnp.sum(weights * jnp.log1p(pairs.squares(candidates, anchors)), axis=1)
+
+    costs = jnp.where(weights > 0, jax.vmap(cost, 1, 1)(anchors), jnp.inf)
+    return _chosen(anchors, jnp.argmin(costs, axis=1))

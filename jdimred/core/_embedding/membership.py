@@ -1,0 +1,62 @@
+"""The forces of UMAP, whose kernel is ``w = 1 / (1 + a d^(2b))``."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jdimred.core._embedding import pairs
+
+_TOUCHING = 1e-12
+# The repulsion of two points has no bound as they meet, and one such draw would undo many.
+_SOFTENING = 1e-3
+_STRONGEST_PUSH = 2.0
+_CURVE_POINTS = 300
+_NEWTON_STEPS = 16
+
+
+class Curve(NamedTuple):
+    """Each force is a mean over the others (m or 1, w, c) that points (m, c) meet."""
+
+    a: Array
+    b: Array
+
+    def _odds(self, here: Array, there: Array) -> tuple[Array, Array]:
+        squares = pairs.squares(here, there) + _TOUCHING
+        return squares, self.a * jnp.exp(self.b * jnp.log(squares))
+
+    def attraction(self, here: Array, there: Array, weights: ArrayLike = 1.0) -> Array:
+        """The slope of ``log w``."""
+        squares, odds = self._odds(here, there)
+        strengths = weights * odds / ((1 + odds) * squares)
+        return pairs.pull(here, there, strengths)[0] * (2 * self.b / there.shape[1])
+
+    def repulsion(self, here: Array, there: Array) -> Array:
+        """The slope of ``log(1 - w)``, capped."""
+        squares, odds = self._odds(here, there)
+        strengths = 2 * self.b / ((1 + odds) * (squares + _SOFTENING))
+        strengths = jnp.minimum(strengths, _STRONGEST_PUSH * lax.rsqrt(squares))
+        return pairs.pull(here, there, strengths)[0] / -there.shape[1]
+
+
+def fitted(min_dist: Array, spread: Array) -> Curve:
+    """The least-squares fit to 1 up to ``min_dist``, and ``exp(-(d - min_dist) / spread)`` beyond.
+
+    In units of the spread, ``w`` is a logistic function of ``log d``, which Gauss-Newton fits.
+    """
+    distances = jnp.linspace(0, 3, _CURVE_POINTS, dtype=spread.dtype)[1:]
+    target = jnp.exp(-jnp.maximum(distances - min_dist / spread, 0))
+    logs = 2 * jnp.log(distances)
+
+    def improve(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        log_a, b = state
+        w = 1 / (1 + jnp.exp(log_a + b * logs))
+        slope = w * (1 - w)
+        s0, s1, s2 = (jnp.sum(slope**2 * logs**power) for power in range(3))
+        r0, r1 = (jnp.sum(slope * (w - target) * logs**power) for power in range(2))
+        determinant = s0 * s2 - s1 * s1
+        return log_a + (s2 * r0 - s1 * r1) / determinant, b + (s0 * r1 - s1 * r0) / determinant
+
+    log_a, b = lax.fori_loop(0, _NEWTON_STEPS, improve, (0 * spread, 0 * spread + 1))
+    return Curve(jnp.exp(log_a) / spread ** (2 * b), b)

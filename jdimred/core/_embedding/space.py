@@ -1,0 +1,89 @@
+"""The space of the training rows, in which every metric is a Euclidean distance."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jdimred._numerics.neighbours import nearest
+from jdimred._numerics.neighbours.nearest import Nearest
+from jdimred._numerics.rows import working_dtype
+from jdimred._numerics.scales import eps, power_of_two, reciprocal
+from jdimred.core._model import model, static
+
+METRICS = ("euclidean", "cosine", "precomputed")
+
+
+def check_metric(metric: str) -> None:
+    if metric not in METRICS:
+        raise ValueError(f"metric must be one of {METRICS}, got {metric!r}.")
+
+
+def as_real(x: Array) -> Array:
+    return x.astype(working_dtype(x.dtype))
+
+
+def _unit(x: Array, axis: int | None = None) -> Array:
+    """A power of two near the largest cell. Its reciprocal is a normal number too."""
+    largest = jnp.max(jnp.abs(x), axis=axis, keepdims=axis is not None)
+    return power_of_two(jnp.minimum(largest, 1 / jnp.finfo(x.dtype).tiny))
+
+
+def _directions(x: Array) -> Array:
+    """Unit rows. A zero row points along an extra axis, at a right angle to all the others."""
+    x = x / _unit(x, axis=1)
+    lengths = jnp.linalg.norm(x, axis=1, keepdims=True)
+    return jnp.concatenate([x * reciprocal(lengths), (lengths == 0).astype(x.dtype)], axis=1)
+
+
+def scaled(x: Array, metric: str) -> tuple[Array, Array]:
+    """Rows whose squares neither overflow nor underflow, and the length of their unit."""
+    x = as_real(x)
+    if metric == "cosine":
+        return _directions(x), jnp.ones((), x.dtype)
+    unit = _unit(x)
+    return x / unit, unit
+
+
+def least(distances: Array, count: int) -> Nearest:
+    """The ``count`` smallest of each row of given distances."""
+    unit = _unit(jnp.where(distances < jnp.inf, distances, 0), axis=1)
+    indices = nearest.smallest(distances / unit, count)[1]
+    kept = jnp.take_along_axis(distances, indices, axis=1)
+    return Nearest(jnp.where(kept < jnp.inf, indices, -1), kept)
+
+
+@model
+class Space:
+    """`scaled` rows (n, d), or (n, 0) if the distances were given, and which of them count."""
+
+    rows: Array
+    unit: Array
+    present: Array
+    metric: str = static()
+
+    @property
+    def n_features(self) -> int:
+        """The columns of a table of new rows."""
+        if self.metric == "precomputed":
+            return self.rows.shape[-2]
+        return self.rows.shape[-1] - (self.metric == "cosine")
+
+    def distances(self, lengths: Array) -> Array:
+        """The metric's distances for those between `rows`."""
+        return lengths**2 / 2 if self.metric == "cosine" else lengths * self.unit
+
+    def allows(self, x: Array) -> Array:
+        """Which cells of new rows can be used. An infinite distance is a missing link."""
+        return (x >= 0) | ~self.present if self.metric == "precomputed" else jnp.isfinite(x)
+
+    def nearest_to(self, x: Array, count: int) -> Nearest:
+        """The exact neighbours of a block of new rows."""
+        x = x.astype(self.rows.dtype)
+        if self.metric == "precomputed":
+            return least(jnp.where(self.present, x, jnp.inf), count)
+        queries = _directions(x) if self.metric == "cosine" else x / self.unit
+        own, centre = jnp.full(len(x), -1), nearest.middle(self.rows, self.present)
+        indices, lengths = nearest.exact(queries, own, self.rows, self.present, centre, count)
+        if self.metric == "cosine":
+            # Normalising the same row twice need not round alike.
+            lengths = jnp.where(lengths < 4 * eps(x.dtype), 0, lengths)
+        return Nearest(indices, self.distances(lengths))

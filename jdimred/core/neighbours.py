@@ -1,0 +1,148 @@
+"""The nearest neighbours of each row, from which t-SNE and UMAP start.
+
+One search serves any number of maps: pass its result to their ``fit_neighbours``.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdimred._numerics.neighbours import search, twins
+from jdimred._numerics.neighbours.nearest import Nearest
+from jdimred._numerics.rows import as_table
+from jdimred._numerics.stages import TRACED, Stages
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core._embedding import space as spaces
+from jdimred.core._embedding.space import Space
+from jdimred.core._model import model
+
+
+@model
+class Neighbours:
+    """Each row's nearest others, nearest first to within rounding.
+
+    Attributes
+    ----------
+    indices, distances : (n, k)
+        A neighbour that does not exist has the index -1 and an infinite distance.
+    twins : (n,)
+        The first row that is identical to each, or -1 for a masked row. Only such first rows
+        have neighbours or are neighbours, unless the distances were given.
+    space
+        The rows, kept to find the neighbours of new ones.
+    status : int
+    """
+
+    distances: Array
+    indices: Array
+    twins: Array
+    space: Space
+    status: Array
+
+
+def _mask(mask: ArrayLike | None, n_rows: int) -> Array:
+    mask = jnp.ones(n_rows, bool) if mask is None else jnp.asarray(mask)
+    if mask.shape != (n_rows,) or mask.dtype != bool:
+        raise ValueError(f"mask must be {n_rows} booleans, got {mask.dtype} of shape {mask.shape}.")
+    return mask
+
+
+def _distinct(x: Array, mask: Array | None, metric: str) -> tuple[Space, Array, Array]:
+    x = as_table(x)
+    mask = _mask(mask, len(x))
+    finite = jnp.all(jnp.isfinite(x), axis=1)
+    rows, unit = spaces.scaled(jnp.where((mask & finite)[:, None], x, 0), metric)
+    first = twins.of_rows(rows, mask)
+    space = Space(rows, unit, first == jnp.arange(len(x)), metric)
+    return space, first, flag(mask & ~finite, Status.NON_FINITE)
+
+
+def _finish(found: Nearest, space: Space, first: Array, status: Array) -> Neighbours:
+    distances = space.distances(found.distances)
+    # Distinct rows are at 0 only if their gap underflows beside the largest cell.
+    underflow = 2 * jnp.sum(found.distances[:, 0] == 0) > jnp.sum(space.present)
+    overflow = (distances == jnp.inf) & (found.indices >= 0)
+    status = unless_fatal(status, flag(underflow | overflow, Status.OUT_OF_RANGE))
+    return Neighbours(distances, found.indices, first, space, status)
+
+
+def _of_links(indices: Array, distances: Array, mask: Array, status: Array) -> Neighbours:
+    n_rows = len(indices)
+    linked = (indices >= 0) & (indices != jnp.arange(n_rows)[:, None]) & mask[:, None]
+    status |= flag(linked & jnp.isnan(distances), Status.NON_FINITE)
+    status |= flag(linked & ((distances < 0) | (indices >= n_rows)), Status.OUT_OF_RANGE)
+    linked &= (distances < jnp.inf) & (indices < n_rows) & mask.at[indices].get(mode="clip")
+    links = (jnp.where(linked, distances, jnp.inf), jnp.where(linked, indices, -1))
+    distances, indices = jax.lax.sort(links, num_keys=1)
+    space = Space(distances[:, :0], jnp.ones((), distances.dtype), mask, "precomputed")
+    return Neighbours(distances, indices, twins.of_graph(indices, distances, mask), space, status)
+
+
+def _of_matrix(matrix: Array, mask: Array | None, count: int) -> Neighbours:
+    matrix = spaces.as_real(as_table(matrix, len(matrix)))
+    mask = _mask(mask, len(matrix))
+    pairs = mask & mask[:, None]
+    status = flag(pairs & ~jnp.isfinite(matrix), Status.NON_FINITE)
+    status = unless_fatal(status, flag(pairs & (matrix < 0), Status.OUT_OF_RANGE))
+    others = pairs & ~jnp.eye(len(matrix), dtype=bool)
+    return _of_links(*spaces.least(jnp.where(others, matrix, jnp.inf), count), mask, status)
+
+
+@jax.jit
+def from_graph(
+    indices: ArrayLike, distances: ArrayLike, *, mask: ArrayLike | None = None
+) -> Neighbours:
+    """Neighbours that were found elsewhere.
+
+    Parameters
+    ----------
+    indices, distances : (n, k)
+        In any order, with no index twice in a row. A row's own index is passed over, and so is
+        a negative one.
+    mask : (n,) bool, optional
+    """
+    indices, distances = jnp.asarray(indices, jnp.int32), spaces.as_real(as_table(distances))
+    if indices.shape != distances.shape:
+        raise ValueError(f"indices has shape {indices.shape}, but distances {distances.shape}.")
+    return _of_links(indices, distances, _mask(mask, len(indices)), jnp.int32(0))
+
+
+@partial(jax.jit, static_argnames=("n_neighbors", "metric", "exact", "stages"))
+def fit(
+    x: ArrayLike,
+    *,
+    n_neighbors: int,
+    metric: str = "euclidean",
+    mask: ArrayLike | None = None,
+    exact: bool = False,
+    stages: Stages = TRACED,
+) -> Neighbours:
+    """Find the nearest other rows of each row.
+
+    Parameters
+    ----------
+    x : (n, d)
+        Or the (n, n) distances, if ``metric`` is "precomputed".
+    n_neighbors : int
+        At most ``n - 1`` are returned.
+    metric : {"euclidean", "cosine", "precomputed"}
+    mask : (n,) bool, optional
+        A row where it is false is absent, even if it holds NaN.
+    exact : bool
+        Compare all pairs. Otherwise more than 4096 rows are searched only as far as it takes
+        to find 95% of the true neighbours, as measured on a sample.
+    stages
+        Leave it alone; the estimators use it to run a fit piece by piece.
+    """
+    spaces.check_metric(metric)
+    if n_neighbors < 1:
+        raise ValueError(f"n_neighbors must be a positive integer, got {n_neighbors}.")
+    count = min(n_neighbors, max(jnp.shape(x)[0] - 1, 1))
+    if metric == "precomputed":
+        return stages.call(_of_matrix, x, mask, count=count)
+    space, first, status = stages.call(_distinct, x, mask, metric=metric)
+    found = search.search(stages, space.rows, space.present, count, exact)
+    return stages.call(_finish, found, space, first, status)

@@ -1,0 +1,76 @@
+"""Trustworthiness and neighbour recall of any map."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdimred._runtime import placement, single
+from jdimred._runtime.stages import HostStages
+from jdimred.core import quality
+from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support.base import column_names
+
+
+def _score(
+    measure: Callable[..., Any], X: Any, X_embedded: Any, n_neighbors: Any, metric: str, most: Any
+) -> float:
+    x, z = inputs.table(X), inputs.table(X_embedded)
+    settings = {
+        "n_neighbors": inputs.count("n_neighbors", n_neighbors),
+        "max_rows": inputs.count("max_rows", most),
+        "metric": metric,
+    }
+    tables = [
+        t if isinstance(t, jax.Array) else np.asarray(t, placement.storage_dtype(t)) for t in (x, z)
+    ]
+    with placement.precision(*map(placement.result_dtype, tables)), single.on_device_of(x):
+        score = float(HostStages(len(x)).fit(measure, *tables, **settings))
+    if np.isnan(score):
+        in_data = messages.non_finite(x, None, column_names(X))
+        raise ValueError(in_data or "X_embedded contains NaN or infinity.")
+    return score
+
+
+def trustworthiness(
+    X: Any,
+    X_embedded: Any,
+    *,
+    n_neighbors: int = 5,
+    metric: str = "euclidean",
+    max_rows: int | None = None,
+) -> float:
+    """How far the neighbours in a map are true ones: 1 at best, and about 0.5 by chance.
+
+    Each false neighbour costs its rank in the data, less ``n_neighbors``.
+
+    Parameters
+    ----------
+    X : (n, d)
+        Or the (n, n) distances, if ``metric`` is "precomputed".
+    X_embedded : (n, c)
+    n_neighbors : int
+        Below ``n / 2``.
+    metric : {"euclidean", "cosine", "precomputed"}
+        Of ``X``. Distances in the map are Euclidean.
+    max_rows : int, optional
+        Score an even sample of this many rows, each against all rows. Time grows as
+        ``n * max_rows``, and so by default as the square of n; memory is linear.
+    """
+    return _score(quality.trustworthiness, X, X_embedded, n_neighbors, metric, max_rows)
+
+
+def neighbor_recall(
+    X: Any,
+    X_embedded: Any,
+    *,
+    n_neighbors: int = 10,
+    metric: str = "euclidean",
+    max_rows: int | None = None,
+) -> float:
+    """The share of each point's nearest neighbours in a map that are also its nearest in ``X``.
+
+    The parameters are those of `trustworthiness`.
+    """
+    return _score(quality.neighbor_recall, X, X_embedded, n_neighbors, metric, max_rows)
