@@ -15,14 +15,17 @@ if TYPE_CHECKING:
         Batched,
         FactorAnalysis,
         GeneralizedDiscriminantAnalysis,
+        KernelPCA,
         LinearDiscriminantAnalysis,
         StandardScaler,
+        TruncatedSVD,
         bartlett_sphericity,
         kmo,
         parallel_analysis,
         vif,
     )
-    from jdimred.experiments import bootstrap, cross_validate, permutation_test
+    from jdimred.experiments import bootstrap, control_limits, cross_validate, permutation_test
+    from jdimred.io import load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,22 +35,30 @@ __all__ = [
     "Batched",
     "FactorAnalysis",
     "GeneralizedDiscriminantAnalysis",
+    "KernelPCA",
     "LinearDiscriminantAnalysis",
     "StandardScaler",
+    "TruncatedSVD",
     "bartlett_sphericity",
     "bootstrap",
+    "control_limits",
     "cross_validate",
     "kmo",
+    "load",
     "parallel_analysis",
     "permutation_test",
+    "save",
     "vif",
 ]
+_PACKAGES = ("core", "io", "plot")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "core":
-        return import_module("jdimred.core")
-    if name in ("bootstrap", "cross_validate", "permutation_test"):
+    if name in _PACKAGES:
+        return import_module(f"jdimred.{name}")
+    if name in ("load", "save"):
+        return getattr(import_module("jdimred.io"), name)
+    if name in ("bootstrap", "control_limits", "cross_validate", "permutation_test"):
         return getattr(import_module("jdimred.experiments"), name)
     if name in __all__:
         return getattr(import_module("jdimred.estimators"), name)
@@ -55,4 +66,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "core"})
+    return sorted({*globals(), *__all__, *_PACKAGES})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from types import ModuleType
 
-from jdimred.core import factor, gda, lda, pca, scaler
+from jdimred.core import factor, gda, kernel_pca, lda, pca, scaler, svd
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ METHODS = {
     "pca-gram": Method(pca, {"n_components": 3, "whiten": True}, shape=_WIDE),
     "pca-krylov": Method(pca, {"n_components": 2, "solver": "krylov"}, {"tol": 1e-12}, (60, 45)),
     "pca-svd": Method(pca, {"n_components": 3, "solver": "svd"}),
+    "svd": Method(svd, {"n_components": 3}, {"variance_fraction": 0.999}),
+    "kernel-pca": Method(kernel_pca, {"n_components": 2}, {"gamma": 0.05}),
     "lda": Method(lda, _CLASSES),
     "lda-shrunk": Method(lda, _CLASSES, {"shrinkage": 0.3}),
     "lda-wide": Method(lda, _CLASSES, shape=_WIDE),

@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from jdimred import GDA, LDA, PCA, FactorAnalysis, StandardScaler
+from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
 from jdimred._numerics import hardware
 from jdimred._runtime import calls
 from tests.helpers import close, labelled
@@ -24,6 +24,8 @@ from tests.helpers import close, labelled
 ESTIMATORS = {
     "scaler": StandardScaler(),
     "pca": PCA(),
+    "svd": TruncatedSVD(),
+    "kernel-pca": KernelPCA(2, kernel="rbf"),
     "lda": LDA(),
     "gda": GDA(),
     "factor": FactorAnalysis(),

@@ -15,6 +15,9 @@ from tests.methods import METHODS, Method
 _LARGE = {
     "pca-tiled": Method(core.pca, {"n_components": 4}, shape=(40_000, 1000)),
     "pca-sampled": Method(core.pca, {"n_components": 4}, shape=(9000, 6000)),
+    "pca-gaps": Method(core.pca, {"n_components": 2, "missing": "em"}),
+    "scaler-gaps": Method(core.scaler, {"skip_nan": True}),
+    "kernel-pca-landmarks": Method(core.kernel_pca, {"n_components": 2, "n_landmarks": 9}),
     "lda-many-classes": Method(core.lda, {"n_classes": 9}, {"shrinkage": 0.0}),
     "gda-precomputed": Method(core.gda, {"n_classes": 3, "kernel": "precomputed"}, shape=(9, 9)),
 }

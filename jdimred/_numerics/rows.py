@@ -7,7 +7,7 @@ Methods read their data only through `Rows`, so one implementation serves an arr
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,8 @@ class Rows(abc.ABC):
 
     weights: Array
     labels: Array
+    is_traced: ClassVar[bool] = False
+    """Whether passes are traced, so that a loop around them must be too."""
 
     @property
     @abc.abstractmethod
@@ -103,6 +105,7 @@ class ArrayRows(Rows):
     x: Array
     weights: Array = field()
     labels: Array = field()
+    is_traced: ClassVar[bool] = True
 
     @property
     def n_features(self) -> int:

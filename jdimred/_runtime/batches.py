@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, host_rows, placement, single, threads
+from jdimred._runtime import buckets, calls, host_rows, placement, shards, single, threads
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
 
@@ -30,7 +30,9 @@ class Batch:
         parts = (self.labels, self.weights)
         labels, weights = (None if part is None else np.asarray(part[index]) for part in parts)
         with placement.precision(placement.FLOAT64):
-            return Dataset(self.xs[index], labels, weights)
+            spread = shards.is_spread(self.xs)
+            x = shards.member(self.xs, index) if spread else self.xs[index]  # type: ignore[arg-type]
+            return Dataset(x, labels, weights)
 
 
 def like_member(xs: PerMember, index: int) -> AnyArray:
@@ -56,15 +58,21 @@ def _gather(
         buckets.fill(out, parts[indices[0] : indices[-1] + 1] if run else parts[indices])
     else:
         for place, index in zip(out, indices, strict=True):
-            buckets.fill(place, parts[index])
+            buckets.fill(
+                place, np.zeros((0,) * len(shape)) if parts[index] is None else parts[index]
+            )
     return out
+
+
+def _chunk_bytes(on_device: bool) -> int:
+    return (4 << 20) if hardware.on_cpu() else (512 << 20 if on_device else 32 << 20)
 
 
 def in_chunks(
     compute: Callable[[np.ndarray], Any], n_members: int, member_bytes: int, on_device: bool
 ) -> Any:
     """Join ``compute(positions)`` over runs of equal length. The last repeats its end."""
-    budget = (4 << 20) if hardware.on_cpu() else (512 << 20 if on_device else 32 << 20)
+    budget = _chunk_bytes(on_device)
     most = buckets.round_up(max(budget // (2 * member_bytes), 1))
     size = min(n_members if on_device else buckets.round_up(n_members), most)
     if n_members > size:
@@ -72,13 +80,19 @@ def in_chunks(
         size = buckets.round_up(-(-n_members // -(-n_members // size)), 4)
     results: list[Any] = [None] * -(-n_members // size)
 
+    # Host data goes to all devices in turn, unless the caller has chosen one.
+    chosen = jax.default_device.value
+    devices = [chosen] if on_device or chosen is not None else jax.local_devices()
+
     def work(chunks: Iterator[int]) -> None:
         for chunk in chunks:
-            result = compute(np.minimum(np.arange(size) + chunk * size, n_members - 1))
+            with jax.default_device(devices[chunk % len(devices)] if len(devices) > 1 else chosen):
+                result = compute(np.minimum(np.arange(size) + chunk * size, n_members - 1))
             results[chunk] = result if on_device else placement.to_host(result)
 
     # A member too large for the cache is large enough for XLA to spread over the cores.
     lanes = min(threads.cores(), _MOST_LANES) if member_bytes <= budget else 1
+    lanes = -(-lanes // len(devices)) * len(devices)
     with threads.serial_lapack(hardware.on_cpu() and member_bytes <= budget):
         threads.in_lanes(work, len(results), 1 if on_device and not hardware.on_cpu() else lanes)
     if len(results) == 1 and size == n_members:
@@ -104,12 +118,46 @@ def stack(results: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
+def _each_member(*data: Any, function: Any, keyword: str | None = None, **settings: Any) -> Any:
+    """``function`` of each member in a device's stack. The last argument goes to ``keyword``."""
+
+    def member(own: tuple[Any, ...]) -> Any:
+        keyed = {keyword: own[-1]} if keyword else {}
+        return function(*own[: len(own) - len(keyed)], **keyed, **settings)
+
+    member_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(data)) // len(
+        jax.tree.leaves(data)[0]
+    )
+    size = max(_chunk_bytes(True) // (2 * member_bytes), 1)
+    return jax.lax.map(member, data, batch_size=size)
+
+
+def _fit_spread(job: Job, xs: jax.Array, batch: Batch, dtype: np.dtype) -> Any:
+    """Each device fits the members that it holds, and only the models are collected."""
+    everyone, shape = np.arange(len(xs)), xs.shape[1:2]
+    vectors = [
+        None if part is None else _gather(part, everyone, shape, kind)
+        for part, kind in ((batch.labels, _label_dtype(batch, dtype)), (batch.weights, dtype))
+    ]
+    data = (*job.arguments(xs, vectors[0]), vectors[1])
+    settings = job.settings | {"function": job.fit, "keyword": "weights"}
+    with placement.precision(dtype):
+        return placement.to_host(shards.map_parts(_each_member, xs, data, settings=settings))
+
+
+def _label_dtype(batch: Batch, dtype: np.dtype) -> np.dtype:
+    given = (part for part in ([] if batch.labels is None else batch.labels) if part is not None)
+    return single.label_dtype(next(given, None), dtype)
+
+
 def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
     """The stacked models of ``members``, which all take this job."""
     xs, first = batch.xs, like_member(batch.xs, members[0])
     dtype, on_device = job.dtype(first), isinstance(xs, jax.Array)
     if _one_by_one(xs, members[0], dtype):
         return stack([single.fit(job, batch[index]) for index in members])
+    if isinstance(xs, jax.Array) and shards.is_spread(xs):
+        return take(_fit_spread(job, xs, batch, dtype), members)
     n_rows, storage = job.shape[0], _storage(xs, members)
 
     def chunk_weights(indices: np.ndarray) -> AnyArray | None:
@@ -124,8 +172,7 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
     def compute(positions: np.ndarray) -> Any:
         indices, labels = members[positions], batch.labels
         if labels is not None:
-            kind = single.label_dtype(labels[indices[0]], dtype)
-            labels = _gather(labels, indices, (n_rows,), kind)
+            labels = _gather(labels, indices, (n_rows,), _label_dtype(batch, dtype))
         arguments = job.arguments(_gather(xs, indices, job.shape, storage), labels)
         return job.run(arguments, chunk_weights(indices), stacked=True)
 
@@ -158,6 +205,16 @@ def apply(
     width = max(shape[1], single.widest(models, stacked=True))
     if on_device:
         xs = placement.resized(xs, 2, shape[1])  # type: ignore[arg-type]
+    if isinstance(xs, jax.Array) and shards.is_spread(xs):
+        # Members that these models do not serve borrow one, and their results are dropped.
+        borrowed = np.full(len(xs), places[0])
+        borrowed[members] = places
+        data, settings = (take(models, borrowed), xs), {"function": function}
+        with placement.precision(dtype, model_dtype):
+            found = placement.cast(
+                shards.map_parts(_each_member, xs, data, settings=settings), dtype
+            )
+        return found if len(members) == len(xs) else placement.to_numpy(found)[members]
 
     def compute(positions: np.ndarray) -> Any:
         whole = np.array_equal(places[positions], np.arange(len(models.status)))

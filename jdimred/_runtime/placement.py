@@ -43,13 +43,25 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def to_numpy(array: Any) -> np.ndarray:
+    """``np.asarray``, which also fetches the parts that other processes hold."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        from jax.experimental.multihost_utils import process_allgather
+
+        with precision(array.dtype):
+            return process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
 def to_host(tree: Model) -> Model:
     """The same tree with writable NumPy arrays."""
     leaves, structure = jax.tree.flatten(tree)
     for leaf in leaves:
-        if isinstance(leaf, jax.Array):
+        if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
             leaf.copy_to_host_async()
-    return jax.tree.unflatten(structure, [np.array(leaf) for leaf in leaves])
+    return jax.tree.unflatten(structure, [np.array(to_numpy(leaf)) for leaf in leaves])
 
 
 def cast(tree: Model, dtype: np.dtype) -> Model:

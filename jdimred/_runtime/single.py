@@ -8,19 +8,35 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.sparse import issparse
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, host_rows, placement, threads
+from jdimred._numerics.rows import Rows
+from jdimred._runtime import buckets, calls, host_rows, placement, shards, sparse_rows, threads
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A table with optional class codes and weights, one a row, on the host."""
+    """A table with optional class codes and weights, one a row, on the host.
+
+    The table may be a CSR array. For a stream it is a stand-in, and ``moments`` has the rest.
+    """
 
     x: AnyArray
     labels: np.ndarray | None = None
     weights: np.ndarray | None = None
+    moments: Any = None
+
+    @property
+    def n_present(self) -> int:
+        return self.x.shape[0] if self.weights is None else int(np.count_nonzero(self.weights))
+
+    def present(self) -> np.ndarray:
+        """The rows that have weight, on the host. Of a sparse table, only the first of them."""
+        x: Any = self.x if issparse(self.x) else placement.to_numpy(self.x)
+        x = x if self.weights is None else x[self.weights != 0]
+        return x[: max((1 << 24) // x.shape[1], 2)].toarray() if issparse(x) else x
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,7 @@ class Job:
     largest_factorisation: int = 0
     width: int = 0
     windowed: bool = True
+    sparse: bool = False
 
     @property
     def cells(self) -> int:
@@ -103,14 +120,45 @@ def label_dtype(labels: Any, dtype: np.dtype) -> np.dtype:
     return dtype if labels is not None and labels.dtype.kind == "f" else np.dtype(np.int32)
 
 
+def _vectors(data: Dataset, size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The labels and weights, padded to ``size``."""
+    labels, weights = np.zeros(size, label_dtype(data.labels, dtype)), np.zeros(size, dtype)
+    labels[: data.x.shape[0]] = 0 if data.labels is None else data.labels
+    weights[: data.x.shape[0]] = 1 if data.weights is None else data.weights
+    return labels, weights
+
+
+def _in_stages(job: Job, rows: Rows, labels: np.ndarray) -> Any:
+    """Outside jit a fit is a sequence of compiled stages, with Python loops between."""
+    return placement.to_host(inspect.unwrap(job.fit)(*job.arguments(rows, labels), **job.settings))
+
+
+def _fit_spread(job: Job, x: jax.Array, data: Dataset) -> Any:
+    if not job.windowed:
+        return fit(job, replace(data, x=jax.device_put(placement.to_numpy(x))))
+    spread, arguments = (
+        replace(job, fit=shards.fit_over(job.fit, x)),
+        job.arguments(shards.laid(x), data.labels),
+    )
+    with shards.on_mesh_of(x):
+        return shards.local(jax.block_until_ready(spread.run(arguments, data.weights)))
+
+
 def fit(job: Job, data: Dataset) -> Any:
     """The fitted model: on the device for a device table, else in NumPy arrays."""
     x, dtype = data.x, job.dtype(data.x)
+    if must_narrow(dtype) and issparse(x):
+        return placement.cast(fit(job, replace(data, x=x.astype(FLOAT32))), FLOAT64)
     if must_narrow(dtype):
         offset = centre(data, job.shiftable)
         model = fit(job, replace(data, x=narrowed(x, offset)))
         return placement.shifted(placement.cast(model, FLOAT64), offset)
     with placement.precision(dtype), on_device_of(x), job.sharing_cores():
+        if issparse(x):
+            labels, weights = _vectors(data, x.shape[0], dtype)
+            return _in_stages(job, sparse_rows.SciPyRows(x, labels, weights), labels)
+        if isinstance(x, jax.Array) and shards.is_spread(x):
+            return _fit_spread(job, x, data)
         if isinstance(x, jax.Array):
             arguments = job.arguments(x, data.labels)
             model = job.run(arguments, data.weights)
@@ -121,17 +169,11 @@ def fit(job: Job, data: Dataset) -> Any:
         if in_windows and n_rows >= x.shape[1] and n_rows != job.width:
             # Only the weights and labels are padded, which costs next to nothing.
             n_rows = buckets.power_of_four(n_rows)
-        weights, labels = np.zeros(n_rows, dtype), np.zeros(n_rows, label_dtype(data.labels, dtype))
-        weights[: len(x)] = 1 if data.weights is None else data.weights
-        labels[: len(x)] = 0 if data.labels is None else data.labels
+        labels, weights = _vectors(data, n_rows, dtype)
         if in_windows:
-            # Outside jit a fit is a sequence of compiled stages, with Python loops between.
-            rows = host_rows.HostRows(x, labels, weights)
-            model = inspect.unwrap(job.fit)(*job.arguments(rows, labels), **job.settings)
-        else:
-            arguments = job.arguments(buckets.padded(x, job.shape), labels)
-            model = job.run(arguments, weights)
-        return placement.to_host(model)
+            return _in_stages(job, host_rows.HostRows(x, labels, weights), labels)
+        arguments = job.arguments(buckets.padded(x, job.shape), labels)
+        return placement.to_host(job.run(arguments, weights))
 
 
 def model_dtype(model: Any) -> np.dtype:
@@ -151,17 +193,27 @@ def apply(function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool =
     if isinstance(x, jax.core.Tracer):
         return function(model, x)
     dtype = placement.result_dtype(x)
+    if issparse(x):
+        return np.concatenate([apply(function, model, part) for part in sparse_rows.dense_parts(x)])
     if must_narrow(dtype, model_dtype(model)):
         return _apply_narrowed(function, model, x, inverse)
     with placement.precision(dtype, model_dtype(model)), on_device_of(x):
+        if isinstance(x, jax.Array) and shards.is_spread(x):
+            return placement.cast(shards.map_parts(function, x, (model, x), shared=1), dtype)
         if isinstance(x, jax.Array):
-            return placement.cast(calls.call(function, model, x), dtype)
+            return placement.cast(calls.call(function, _beside(model, x), x), dtype)
         if host_rows.is_large(x):
             return host_rows.map_windows(function, model, x, dtype)
         table = buckets.padded(x, (buckets.for_rows(*x.shape), x.shape[1]))
         effort = calls.effort_for(len(table) * max(x.shape[1], widest(model)))
         result = np.asarray(calls.call(function, model, table, effort=effort))[: len(x)]
         return np.array(result, dtype if result.dtype.kind == "f" else None)
+
+
+def _beside(model: Any, x: jax.Array) -> Any:
+    leaf = jax.tree.leaves(model)[0]
+    elsewhere = isinstance(leaf, jax.Array) and leaf.devices() != x.devices()
+    return jax.device_put(model, next(iter(x.devices()))) if elsewhere else model
 
 
 def _apply_narrowed(

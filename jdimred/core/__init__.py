@@ -7,29 +7,35 @@ if it holds NaN), and ``dtype``, the dtype to work in if not that of the data. B
 
 from jdimred._numerics.status import FATAL, Status
 from jdimred.core import (
+    columns,
     correlation,
     diagnostics,
     factor,
     folds,
     gda,
+    kernel_pca,
     lda,
     moments,
     pca,
     rotation,
     scaler,
+    svd,
 )
 
 __all__ = [
     "FATAL",
     "Status",
+    "columns",
     "correlation",
     "diagnostics",
     "factor",
     "folds",
     "gda",
+    "kernel_pca",
     "lda",
     "moments",
     "pca",
     "rotation",
     "scaler",
+    "svd",
 ]

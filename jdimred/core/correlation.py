@@ -13,8 +13,9 @@ from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import matmul, with_diagonal
 from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, working_dtype
-from jdimred._numerics.scales import eps, power_of_two, reciprocal, root
+from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core import columns
 from jdimred.core._model import location, model, static
 from jdimred.core.moments import Moments, accumulate, census, freedom, is_coarse, pool
 
@@ -76,26 +77,9 @@ def fit_moments(moments: Moments) -> Correlation:
     return describe(moments, with_diagonal(moments.scaled_scatter * norm * norm[:, None], norm > 0))
 
 
-def _observed(tile: Tile) -> Array:
-    return ~jnp.isnan(tile.x) & (tile.weights != 0)[:, None]
-
-
-def _extent(carry: Array, tile: Tile) -> Array:
-    """Each column's least and greatest value, sum and weight, over the observed cells."""
-    seen = _observed(tile)
-    return jnp.stack(
-        [
-            jnp.minimum(carry[0], jnp.min(jnp.where(seen, tile.x, jnp.inf), axis=0)),
-            jnp.maximum(carry[1], jnp.max(jnp.where(seen, tile.x, -jnp.inf), axis=0)),
-            carry[2] + matmul(tile.weights, jnp.where(seen, tile.x, 0)),
-            carry[3] + matmul(tile.weights, seen.astype(tile.x.dtype)),
-        ]
-    )
-
-
 def _pair_sums(centre: Array, unit: Array, tile: Tile) -> tuple[Array, Array, Array, Array]:
     """Entry (i, j) sums, over the rows that have both columns: 1, z_i, z_i^2 and z_i z_j."""
-    seen = _observed(tile)
+    seen = columns.observed(tile)
     z, weighted = jnp.where(seen, (tile.x - centre) / unit, 0), seen * tile.weights[:, None]
     counts = matmul(seen.T.astype(z.dtype), weighted)
     return counts, matmul(z.T, weighted), matmul(z.T**2, weighted), matmul(z.T, z * weighted)
@@ -113,14 +97,6 @@ def is_indefinite(matrix: Array, data_eps: float) -> Array:
     """Whether an eigenvalue is negative by more than rounding explains."""
     allowance = 16 * matrix.shape[0] * data_eps
     return jnp.isnan(lapack.cholesky(with_diagonal(matrix, 1 + allowance))[-1, -1])
-
-
-@jax.jit
-def _frame(extent: Array) -> tuple[Array, Array]:
-    low, high, totals, counts = jax.lax.stop_gradient(extent)
-    # Clipping makes a constant column's centre exact.
-    centre = jnp.where(counts > 0, jnp.clip(totals * reciprocal(counts), low, high), 0)
-    return centre, power_of_two(jnp.where(counts > 0, high - low, 0))
 
 
 @partial(jax.jit, static_argnames="data_eps")
@@ -175,8 +151,7 @@ def of_rows(rows: Rows, pairwise: bool) -> Correlation:
     if not pairwise:
         return fit_moments(accumulate(rows))
     total, _, status = census(rows.weights, rows.labels, 1)
-    nothing = jnp.array([jnp.inf, -jnp.inf, 0, 0], rows.dtype)[:, None].repeat(rows.n_features, 1)
-    centre, unit = _frame(rows.fold(Partial(_extent), nothing))
+    centre, unit = columns.locate(rows)
     sums = rows.sum(Partial(_pair_sums, centre, unit))
     return _from_pairs(centre, unit, sums, total, status, rows.data_eps)
 

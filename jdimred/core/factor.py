@@ -4,7 +4,6 @@ Fitted by descent on the log uniquenesses, which are held between 0.005 and 1.
 Reference: Lawley and Maxwell, *Factor Analysis as a Statistical Method* (1971).
 """
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -22,10 +21,10 @@ from jdimred._numerics.scales import reciprocal, root
 from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
 from jdimred.core import correlation
 from jdimred.core._model import location, model, static
-from jdimred.core._solvers import spectrum, uniqueness, within_class
+from jdimred.core._solvers import latent, spectrum, uniqueness, within_class
 from jdimred.core.correlation import Correlation
 from jdimred.core.diagnostics import chi_square_tail
-from jdimred.core.moments import Moments, accumulate
+from jdimred.core.moments import Moments, accumulate, of_one_class
 from jdimred.core.rotation import rotate
 
 METHODS = ("ml", "minres")
@@ -50,6 +49,8 @@ class FactorModel:
     ----------
     mean, scale : (d,)
         ``scale`` is the standard deviation, dividing by n.
+    correlations : (d, d), or (n, d) for wide data
+        The matrix that was fitted, or rows whose cross-product it is.
     loadings, structure : (d, k)
         The pattern, and the correlations of the variables with the factors.
     uniquenesses, communalities : (d,)
@@ -70,6 +71,7 @@ class FactorModel:
 
     mean: Array = location()
     scale: Array
+    correlations: Array
     loadings: Array
     structure: Array
     uniquenesses: Array
@@ -180,6 +182,7 @@ def _solve(
     fitted = FactorModel(
         mean=source.mean,
         scale=source.scale,
+        correlations=source.matrix,
         loadings=rotated.loadings,
         structure=matmul(unrotated, rotated.matrix),
         uniquenesses=solution.uniquenesses,
@@ -300,22 +303,18 @@ def fit_moments(moments: Moments, **settings: object) -> FactorModel:
     return spoil(replace(fitted, mean=source.mean, scale=source.scale, status=status), status)
 
 
-def _posterior(model: FactorModel, tile: Array, prior: float) -> tuple[Array, ...]:
-    """Standardised rows, their observed cells, unrotated scores and log det of their precision.
+@jax.jit
+def to_moments(model: FactorModel) -> Moments:
+    """The moments of the training rows, which must have had no gaps."""
+    scatter = within_class.as_matrix(model.correlations) * model.n_samples
+    return of_one_class(model.n_samples, model.mean, model.scale, scatter)
 
-    Without gaps all rows share one precision matrix.
-    """
-    z, loadings = (tile - model.mean) / model.scale, model.unrotated_loadings
+
+def _standardised(model: FactorModel, tile: Array) -> tuple[Array, Array, Array, Array]:
+    """The arguments of `latent.posterior`. Without gaps all rows share one precision matrix."""
     seen = ~jnp.isnan(tile) if model.allows_gaps else jnp.ones_like(tile[:1], bool)
-    z, weighted = jnp.where(seen, z, 0), loadings / model.uniquenesses[:, None]
-    count = loadings.shape[1]
-    each = (weighted[:, :, None] * loadings[:, None, :]).reshape(-1, count * count)
-    information = matmul(seen.astype(z.dtype), each).reshape(-1, count, count)
-    inverse, log_determinant = jax.vmap(invert_small)(
-        information + prior * jnp.eye(count, dtype=z.dtype)
-    )
-    scores = jnp.sum(inverse * matmul(z, weighted)[:, None, :], axis=2)
-    return z, seen, scores, log_determinant
+    z = jnp.where(seen, (tile - model.mean) / model.scale, 0)
+    return z, seen, model.unrotated_loadings, model.uniquenesses
 
 
 @jax.jit
@@ -325,7 +324,8 @@ def transform(model: FactorModel, x: ArrayLike) -> Array:
     prior = 1.0 if model.scores == "regression" else least_ridge(model.mean.dtype)
 
     def scores(tile: Array) -> Array:
-        return matmul(_posterior(model, tile, prior)[2], model.rotation_matrix)
+        found = latent.posterior(*_standardised(model, tile), prior)
+        return matmul(found.scores, model.rotation_matrix)
 
     return map_rows(scores, as_table(x, model.mean.shape[0]), model.rotation_matrix.size)
 
@@ -333,17 +333,12 @@ def transform(model: FactorModel, x: ArrayLike) -> Array:
 @jax.jit
 def score_samples(model: FactorModel, x: ArrayLike) -> Array:
     """The Gaussian log likelihood (n,) of each row, in the data's units."""
-    psi = model.uniquenesses
-    constants = math.log(2 * math.pi) + jnp.log(psi) + 2 * jnp.log(model.scale)
 
     def log_likelihood(tile: Array) -> Array:
-        z, seen, scores, log_determinant = _posterior(model, tile, 1.0)
-        residuals = jnp.where(seen, z - inner(scores, model.unrotated_loadings), 0)
-        # As products: JAX 0.10.2 on a CPU gets the fused sum wrong for some shapes.
-        cells = matmul(residuals**2, 1 / psi) + matmul(seen.astype(z.dtype), constants)
-        return -(cells + jnp.sum(scores**2, axis=1) + log_determinant) / 2
+        given = _standardised(model, tile)
+        return latent.log_likelihood(*given, model.scale, latent.posterior(*given))
 
-    return map_rows(log_likelihood, as_table(x, psi.shape[0]), model.rotation_matrix.size)
+    return map_rows(log_likelihood, as_table(x, len(model.mean)), model.rotation_matrix.size)
 
 
 @jax.jit

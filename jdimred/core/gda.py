@@ -14,8 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
-from jdimred._numerics.products import inner
-from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, as_table, map_rows
+from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred.core import moments
@@ -28,8 +27,6 @@ from jdimred.core._solvers import discriminant, kernel_axes, kernels
 from jdimred.core._solvers.discriminant import Classes
 from jdimred.core._solvers.kernels import Kernel, KernelFunction
 
-MOST_EXACT_ROWS = 16384
-DEFAULT_LANDMARKS = 2048
 # Even an axis that is not expected to generalise should still break ties between classes.
 _LEAST_CONTRACTION = 0.05
 
@@ -81,14 +78,7 @@ class GDAModel:
         return self.kernel.gamma
 
     def scores(self, tile: Array, count: int | None = None) -> Array:
-        values = tile = tile.astype(jnp.result_type(tile, self.dual_coef))
-        if self.kernel.form != "precomputed":
-            prepared = self.kernel.prepare(tile, self.origin)
-            values = self.kernel(prepared, self.basis.astype(tile.dtype))
-        # An infinite cell can give a finite kernel, which must not pass for a result.
-        finite = jnp.all(jnp.isfinite(tile), axis=1, keepdims=True)
-        z = inner(values - self.kernel_means, self.dual_coef[:, :count].T)
-        return jnp.where(finite, z, jnp.nan)
+        return kernels.scores(self, tile, count)
 
     def spherical(self) -> tuple[Callable[[Array], Array], Array, tuple[int, int]]:
         spread, widths = self.held_out_std, (self.origin.shape[0], len(self.basis))
@@ -203,20 +193,7 @@ def fit(
     key : PRNG key, optional
         Draws the landmarks. There is a fixed default.
     """
-    rows = as_rows(x, y, weights, dtype)
-    kernels.check_form(kernel, degree)
-    if kernel == "precomputed":
-        if rows.n_rows != rows.n_features:
-            shape = (rows.n_rows, rows.n_features)
-            raise ValueError(f"A precomputed kernel must be square, got shape {shape}.")
-        if n_landmarks is not None:
-            raise ValueError("n_landmarks needs the rows themselves, not a precomputed kernel.")
-        present = rows.weights != 0
-        rows = ArrayRows(jnp.where(present, rows.whole(), 0), rows.weights, rows.labels)
-    elif n_landmarks is None and rows.n_rows > MOST_EXACT_ROWS:
-        n_landmarks = DEFAULT_LANDMARKS
-    if n_landmarks is not None and n_landmarks < 1:
-        raise ValueError(f"n_landmarks must be positive, got {n_landmarks}.")
+    rows, n_landmarks = kernels.plan(as_rows(x, y, weights, dtype), kernel, degree, n_landmarks)
     n_components = discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
     ridge = jnp.asarray(ridge, rows.dtype)
@@ -228,7 +205,10 @@ def fit(
         solution = kernel_axes.exact(configured, origin, tile, classes, ridge)
     else:
         landmarks = rows.sample(n_landmarks, key)
-        solution = kernel_axes.nystroem(configured, origin, rows, landmarks, first, classes, ridge)
+        summary = kernels.summarise(
+            configured, origin, rows, landmarks, first, classes.counts, classes.status
+        )
+        solution = kernel_axes.nystroem(*summary, classes, ridge)
     return _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
 
 

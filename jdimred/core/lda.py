@@ -6,6 +6,7 @@ Reference: Venables and Ripley, *Modern Applied Statistics with S* (2002), secti
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,7 +17,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import eigen
 from jdimred._numerics.products import inner, matmul, with_diagonal
 from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
-from jdimred._numerics.scales import reciprocal, root
+from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.sparse import Centred, SparseRows
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred.core._bayes import decision_function as decision_function
 from jdimred.core._bayes import predict as predict
@@ -25,11 +27,6 @@ from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
 from jdimred.core._solvers import discriminant, within_class
 from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
-
-# A column whose spread within classes is below the first share of the gap between them has an
-# all but infinite Fisher ratio, which would drown the other axes. It is given the second share.
-_SEPARATING_SPREAD = 1e-5
-_STAND_IN_SPREAD = 1e-2
 
 
 @model
@@ -53,7 +50,8 @@ class LDAModel:
     shrinkage : float
     within_std : (d,)
     within : (d, d), or (n, d) for wide data
-        The within-class correlation, or rows whose cross-product it is.
+        The within-class correlation, or rows whose cross-product it is. A large sparse table
+        leaves it empty.
     rank, status : int
     n_components : int
         How many axes `transform` returns. Classification uses all.
@@ -83,7 +81,11 @@ class LDAModel:
 
 
 def _structure(
-    within: Array, relative_std: Array, gaps: Array, classes: discriminant.Classes, axes: Array
+    within: Array | Centred,
+    relative_std: Array,
+    gaps: Array,
+    classes: discriminant.Classes,
+    axes: Array,
 ) -> Array:
     """Total correlations (d, a), from standardised gaps and axes."""
     shares = classes.counts / classes.divisor
@@ -98,7 +100,7 @@ def _structure(
 @partial(jax.jit, static_argnames=("n_components", "always_shrink", "sweep"))
 def _solve(
     moments: Moments,
-    wide_rows: Tile | None,
+    wide_rows: Tile | Centred | None,
     priors: ArrayLike | None,
     shrinkage: ArrayLike | None,
     n_components: int | None,
@@ -112,17 +114,18 @@ def _solve(
     xbar, xbar_residual, gaps = centred_means(moments, classes.priors)
 
     norm = reciprocal(root(moments.scaled_squares))
+    within: Array | Centred
     if wide_rows is None:
         within = moments.scaled_scatter * norm * norm[:, None]
+    elif isinstance(wide_rows, Centred):
+        within = replace(wide_rows, factor=wide_rows.factor * norm)
     else:
         drift = (moments.mean_residuals / moments.unit).at[wide_rows.labels].get(mode="clip")
         within = deviations(moments.means, moments.unit, wide_rows) - drift
         within = within * root(wide_rows.weights)[:, None] * norm
 
     within_std = moments.spread(classes.divisor)
-    reach = jnp.max(jnp.abs(gaps), axis=0)
-    active = within_std > _SEPARATING_SPREAD * reach
-    scale = jnp.where(active, within_std, _STAND_IN_SPREAD * reach)
+    active, scale = discriminant.column_scales(within_std, gaps)
     standard_gaps = gaps * reciprocal(scale)
     factor = discriminant.between_factor(standard_gaps, classes)
     solution = within_class.solve(
@@ -142,8 +145,9 @@ def _solve(
 
     amount = solution.shrinkage
     status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
-    coarse = is_coarse(xbar, within_std + reach, moments.data_eps)
-    status = unless_fatal(status, axes.status | flag(coarse, Status.COARSE_COLUMN))
+    coarse = is_coarse(xbar, within_std + jnp.max(jnp.abs(gaps), axis=0), moments.data_eps)
+    unfinished = flag(solution.unfinished, Status.NOT_CONVERGED | Status.UNRESOLVED)
+    status = unless_fatal(status, axes.status | unfinished | flag(coarse, Status.COARSE_COLUMN))
     fisher_ratios, explained = discriminant.ratios(axes, classes)
     relative_std = within_std * reciprocal(scale)
     fitted = LDAModel(
@@ -158,7 +162,7 @@ def _solve(
         structure=_structure(within, relative_std, standard_gaps, classes, standard_axes),
         shrinkage=amount,
         within_std=within_std,
-        within=within,
+        within=moments.means[:0] if isinstance(within, Centred) else within,
         rank=axes.rank,
         status=status,
         n_components=n_components,
@@ -217,9 +221,28 @@ def fit(
     """
     rows = as_rows(x, y, weights, dtype)
     wide = rows.n_rows < rows.n_features
-    moments = accumulate(rows, n_classes, diagonal=wide)
-    wide_rows = Tile(rows.whole(), rows.weights, rows.labels) if wide else None
+    wide_rows: Tile | Centred | None
+    if isinstance(rows, SparseRows) and within_class.is_implicit(rows.n_rows, rows.n_features):
+        moments = accumulate(rows, n_classes, diagonal=True)
+        wide_rows = rows.centred(moments.means, moments.mean_residuals, 1 / moments.unit)
+    else:
+        moments = accumulate(rows, n_classes, diagonal=wide)
+        wide_rows = Tile(rows.whole(), rows.weights, rows.labels) if wide else None
     return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink)
+
+
+@jax.jit
+def to_moments(model: LDAModel) -> Moments:
+    """The class moments of the training rows."""
+    means, unit = jnp.nan_to_num(model.means), jnp.where(model.within_std > 0, model.within_std, 1)
+    scatter = within_class.as_matrix(model.within) * _divisor(model)
+    return Moments(model.counts, means, 0 * means, unit, scatter, jnp.int32(0), eps(unit.dtype))
+
+
+@jax.jit
+def projection(model: LDAModel) -> tuple[Array, Array]:
+    """The ``centre`` (d,) and ``axes`` (a, d) that give all scores as ``(x - centre) axes'``."""
+    return model.xbar, model.scalings.T
 
 
 @jax.jit
@@ -250,8 +273,7 @@ def _divisor(model: LDAModel) -> Array:
 @jax.jit
 def within_scatter(model: LDAModel) -> Array:
     """``S_w = sum_i w_i (x_i - mean_k)(x_i - mean_k)'``, (d, d), before shrinkage."""
-    within = model.within
-    correlation = matmul(within.T, within) if within_class.is_wide(within) else within
+    correlation = within_class.as_matrix(model.within)
     return correlation * model.within_std * model.within_std[:, None] * _divisor(model)
 
 

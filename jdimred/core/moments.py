@@ -14,10 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import hardware
 from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks
-from jdimred._numerics.rows import ArrayRows, Rows, Tile, as_rows, blank
+from jdimred._numerics.rows import Rows, Tile, as_rows, blank
 from jdimred._numerics.scales import eps, power_of_two, reciprocal, root, two_sum
+from jdimred._numerics.sparse import SparseRows
 from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred.core._model import model, static
+from jdimred.core._model import location, model, static
 
 _SAMPLE_ROWS = 256
 _UNSEEN_UNIT = 2.0**-30
@@ -44,7 +45,7 @@ class Moments:
     """
 
     counts: Array
-    means: Array
+    means: Array = location()
     mean_residuals: Array
     unit: Array
     scaled_scatter: Array
@@ -202,8 +203,12 @@ def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moment
         return from_sums(counts, centres, unit, sums, status, rows.data_eps)
 
     counts, first, status = census(rows.weights, rows.labels, n_classes)
+    if isinstance(rows, SparseRows):
+        means, residuals, unit, scatter = rows.summary(n_classes, diagonal)
+        status = unless_fatal(status, flag(~jnp.isfinite(means), Status.NON_FINITE))
+        return Moments(counts, means, residuals, unit, scatter, status, rows.data_eps)
     pivots = rows.take(first)
-    if not isinstance(rows, ArrayRows):
+    if not rows.is_traced:
         centres, unit = locate_by_sample(*rows.sample(_SAMPLE_ROWS), pivots)
         moments = about(centres, unit)
         if was_located_well(moments, centres):
@@ -279,6 +284,14 @@ def merge(a: Moments, b: Moments) -> Moments:
     unit, scatter = _with_spread_of((a, b), gaps, a.counts * share[:, 0])
     data_eps = max(a.data_eps, b.data_eps)
     return Moments(counts, means, residuals, unit, scatter, a.status | b.status, data_eps)
+
+
+def of_one_class(total: Array, mean: Array, unit: Array, scaled_scatter: Array) -> Moments:
+    """The moments that a model was fitted to, from what it kept of them."""
+    means = mean[None]
+    return Moments(
+        total[None], means, 0 * means, unit, scaled_scatter, jnp.int32(0), eps(unit.dtype)
+    )
 
 
 def centred_means(moments: Moments, shares: Array) -> tuple[Array, Array, Array]:

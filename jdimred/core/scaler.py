@@ -8,9 +8,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.rows import Rows, as_rows, as_table
+from jdimred._numerics.scales import eps
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core import columns
 from jdimred.core._model import location, model, static
-from jdimred.core.moments import Moments, accumulate, freedom, is_coarse, pool
+from jdimred.core.columns import Columns
+from jdimred.core.moments import Moments, accumulate, is_coarse
 
 
 @model
@@ -23,7 +26,8 @@ class ScalerModel:
     scale : (d,)
         The standard deviation, and 1 for a constant column. It is right even where ``var``
         is too small or too large for the dtype.
-    n_samples_seen : float
+    n_samples_seen : (d,)
+        The weight of the rows that have each column.
     status : int
     """
 
@@ -37,32 +41,48 @@ class ScalerModel:
 
 
 @partial(jax.jit, static_argnames=("with_mean", "with_std"))
-def fit_moments(moments: Moments, *, with_mean: bool = True, with_std: bool = True) -> ScalerModel:
-    """`fit`, from the moments of the rows."""
-    moments = pool(moments)
-    total, status = freedom(moments.counts, moments.status, 0)
-    mean, spread = moments.means[0], moments.spread(total)
-    coarse = is_coarse(mean, spread, moments.data_eps)
-    status = unless_fatal(status, flag(coarse, Status.COARSE_COLUMN))
+def fit_moments(
+    moments: Moments | Columns, *, with_mean: bool = True, with_std: bool = True
+) -> ScalerModel:
+    """`fit`, from the moments of the rows or of their columns."""
+    found = columns.of_moments(moments) if isinstance(moments, Moments) else moments
+    mean, spread = found.means, found.spread(found.counts)
+    status = unless_fatal(found.status, flag(~(found.counts > 0), Status.TOO_LITTLE_WEIGHT))
+    status = unless_fatal(
+        status, flag(is_coarse(mean, spread, found.data_eps), Status.COARSE_COLUMN)
+    )
     scale = jnp.where(spread > 0, spread, 1)
-    return spoil(ScalerModel(mean, spread**2, scale, total, status, with_mean, with_std), status)
+    fitted = ScalerModel(mean, spread**2, scale, found.counts, status, with_mean, with_std)
+    return spoil(fitted, status)
 
 
-@partial(jax.jit, static_argnames=("with_mean", "with_std", "dtype"))
+@partial(jax.jit, static_argnames=("with_mean", "with_std", "skip_nan", "dtype"))
 def fit(
     x: ArrayLike | Rows,
     *,
     weights: ArrayLike | None = None,
     with_mean: bool = True,
     with_std: bool = True,
+    skip_nan: bool = False,
     dtype: DTypeLike | None = None,
 ) -> ScalerModel:
     """Find the weighted mean and standard deviation of each column of ``x`` (n, d).
 
-    ``with_mean`` and ``with_std`` say which of the two `transform` applies.
+    ``with_mean`` and ``with_std`` say which of the two `transform` applies. With ``skip_nan``,
+    NaN is a gap and each column is judged by the cells it has.
     """
-    moments = accumulate(as_rows(x, None, weights, dtype), diagonal=True)
+    rows = as_rows(x, None, weights, dtype)
+    moments = columns.accumulate(rows) if skip_nan else accumulate(rows, diagonal=True)
     return fit_moments(moments, with_mean=with_mean, with_std=with_std)
+
+
+@jax.jit
+def to_moments(model: ScalerModel) -> Columns:
+    """The moments of the training columns."""
+    counts, mean = model.n_samples_seen, model.mean
+    varies = (model.var > 0) | (model.scale != 1)
+    parts = (mean, 0 * mean, model.scale, counts * varies)
+    return Columns(counts, *parts, jnp.int32(0), eps(mean.dtype))
 
 
 @jax.jit

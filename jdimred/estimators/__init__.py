@@ -4,9 +4,11 @@ from jdimred.estimators.batched import Batched
 from jdimred.estimators.diagnostics import bartlett_sphericity, kmo, parallel_analysis, vif
 from jdimred.estimators.factor import FactorAnalysis
 from jdimred.estimators.gda import GeneralizedDiscriminantAnalysis
+from jdimred.estimators.kernel_pca import KernelPCA
 from jdimred.estimators.lda import LinearDiscriminantAnalysis
 from jdimred.estimators.pca import PCA
 from jdimred.estimators.scaler import StandardScaler
+from jdimred.estimators.svd import TruncatedSVD
 
 LDA = LinearDiscriminantAnalysis
 GDA = GeneralizedDiscriminantAnalysis

@@ -19,8 +19,10 @@ from jdimred.estimators._support import messages
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Estimator, Schema, looks_wrong, unusable_rows
 from jdimred.estimators._support.classifier import decode
-from jdimred.estimators._support.groups import STACKED_STEPS, fit_groups
+from jdimred.estimators._support.groups import STACKED_STEPS, Group, fit_groups
 from jdimred.estimators._support.members import Members
+from jdimred.estimators._support.streams import batch as batch_streams
+from jdimred.estimators._support.streams import state as streams
 
 _FILLERS = {"f": np.nan, "i": -1, "b": False}
 
@@ -97,32 +99,69 @@ class Batched(BaseEstimator):
         groups, cautions = fit_groups(template, members, batch, classes, names)
         if not groups:
             raise ValueError(f"No dataset could be fitted. Dataset 0: {members.errors[0]}")
+        if members.device is None and isinstance(members.xs, jax.Array):
+            groups = placement.to_host(groups)
+        self.__dict__.pop("_stream", None)
+        self._device, self._n_columns = members.device, members.shapes[:, 1]
+        schema = Schema(n_features, names, classes, members.dtype)
+        self._adopt(template, groups, schema, reading.count_present(members, batch))
+        self._report(members.errors, cautions)
+        return self
 
-        n_present = members.shapes[:, 0].copy()
-        if batch.weights is not None:
-            for index in members.usable:
-                n_present[index] = np.count_nonzero(batch.weights[index])
-        widths = np.zeros(len(members), int)
+    @_has("partial_fit")
+    def partial_fit(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Self:
+        """Add one chunk to each dataset. The models are solved for when they are first used.
+
+        A bad chunk costs a warning, and leaves its dataset as it was.
+        """
+        template, members = clone(self.estimator), reading.read_tables(xs)
+        stream = vars(self).get("_stream")
+        if stream is None and self.__sklearn_is_fitted__():
+            fitted: Any = {i: self[i] for i in range(len(self)) if i not in self.errors_}
+            stream = batch_streams.of_fitted(fitted, len(self))
+        if stream is None:
+            n_features, names = self._common_columns(members)
+        else:
+            n_features, names = stream.schema.n_features, stream.schema.names
+            self._require_count(members, len(stream.n_rows))
+            members.require(n_features, names)
+        chunks = batch_streams.of_chunks(template, members, ys, sample_weight, n_features, names)
+        joined = streams.joined(stream, chunks)
+        report(members.errors, len(members), "had their chunk refused")
+        for stale in ("failed_", "errors_"):
+            self.__dict__.pop(stale, None)
+        self._stream = joined
+        return self
+
+    def _solve(self) -> None:
+        template, stream = clone(self.estimator), self._stream
+        groups, errors, cautions = batch_streams.solve(template, stream)
+        if not groups:
+            raise ValueError(f"No dataset could be fitted. Dataset 0: {errors[0]}")
+        self._device, self._n_columns = None, np.full(len(stream.n_rows), stream.schema.n_features)
+        self._adopt(template, groups, stream.schema, stream.n_rows)
+        self._report(errors, cautions)
+
+    def _adopt(
+        self, template: Estimator, groups: list[Group], schema: Schema, n_present: np.ndarray
+    ) -> None:
+        widths = np.zeros(len(n_present), int)
         for models, served, places in groups:
             rows = np.zeros(len(models.status), int)
             rows[places] = n_present[served]
-            own = template._widths(models, rows, n_features)
+            own = template._widths(models, rows, schema.n_features)
             widths[served] = np.broadcast_to(own, rows.shape)[places]
-        if members.device is None and isinstance(members.xs, jax.Array):
-            groups = placement.to_host(groups)
         self._groups = [
             group._replace(models=template._trimmed(group.models, int(widths[group.members].max())))
             for group in groups
         ]
-        dtype = placement.result_dtype(batches.like_member(members.xs, members.usable[0]))
-        self._schema = Schema(n_features, names, classes, dtype)
-        self._template, self._widths, self._device = clone(self.estimator), widths, members.device
-        self._n_columns = members.shapes[:, 1]
-        self.errors_ = dict(sorted(members.errors.items()))
+        self._schema, self._template, self._widths = schema, clone(self.estimator), widths
+
+    def _report(self, errors: dict[int, str], cautions: dict[int, str]) -> None:
+        self.errors_ = dict(sorted(errors.items()))
         self.failed_ = np.array(list(self.errors_), int)
-        report(self.errors_, len(members), "could not be fitted")
-        report(cautions, len(members), "need a look")
-        return self
+        report(self.errors_, len(self), "could not be fitted")
+        report(cautions, len(self), "need a look")
 
     def _common_columns(self, members: Members) -> tuple[int, np.ndarray | None]:
         """The columns that most members have. The others fail."""
@@ -136,11 +175,13 @@ class Batched(BaseEstimator):
         return n_features, names
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "failed_" in vars(self)
+        return "failed_" in vars(self) or "_stream" in vars(self)
 
     def _require_fit(self) -> None:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Batched is not fitted yet. Call fit first.")
+        if "failed_" not in vars(self):
+            self._solve()
 
     def __len__(self) -> int:
         self._require_fit()
@@ -165,7 +206,9 @@ class Batched(BaseEstimator):
 
     def _placed(self, tree: Any, device: Any = None) -> Any:
         with placement.precision(*(leaf.dtype for leaf in jax.tree.leaves(tree))):
-            return jax.device_put(tree, next(iter((device or self._device).device_set)))
+            return jax.device_put(
+                tree, min((device or self._device).addressable_devices, key=lambda one: one.id)
+            )
 
     def _joined(self, parts: list[tuple[np.ndarray, Any]], device: Any) -> Any:
         """Stack results given for some members each; the others are NaN, or -1 if integers."""
@@ -186,6 +229,8 @@ class Batched(BaseEstimator):
         if name.startswith("_") or not name.endswith("_"):
             raise AttributeError(f"'Batched' object has no attribute {name!r}")
         self._require_fit()
+        if name in vars(self):
+            return vars(self)[name]
         schema, attribute = self._schema, getattr(type(self._template), name, None)
         if isinstance(attribute, Fitted):
             width, parts = int(self._widths.max()), []
@@ -210,10 +255,14 @@ class Batched(BaseEstimator):
             state |= {"_groups": placement.to_host(self._groups), "_device": None}
         return state
 
+    @staticmethod
+    def _require_count(members: Members, count: int) -> None:
+        if len(members) != count:
+            raise ValueError(f"Got {len(members)} datasets, but {count} were fitted.")
+
     def _members_for(self, xs: Any, inverse: bool) -> Members:
         members = reading.read_tables(xs)
-        if len(members) != len(self):
-            raise ValueError(f"Got {len(members)} datasets, but {len(self)} were fitted.")
+        self._require_count(members, len(self))
         if inverse:
             members.require(self._widths.max() if members.stacked else self._widths, None)
         else:
@@ -222,8 +271,8 @@ class Batched(BaseEstimator):
 
     def _apply(self, method: str, xs: Any) -> tuple[Any, Members]:
         """A core function's result for each member: one stack, or a list."""
-        inverse, names = method == "inverse_transform", self._schema.names
         self._require_fit()
+        inverse, names = method == "inverse_transform", self._schema.names
         members = self._members_for(xs, inverse)
         n_rows, parts = members.shapes[:, 0], []
         for models, served, places in self._groups:
@@ -257,7 +306,7 @@ class Batched(BaseEstimator):
 
         for served, values in parts:
             if looks_wrong(values):
-                for index, result in zip(served.tolist(), np.asarray(values), strict=True):
+                for index, result in zip(served.tolist(), placement.to_numpy(values), strict=True):
                     result = result[: n_rows[index]]
                     x = Batch(members.xs)[index].x if looks_wrong(result) else None
                     if x is not None and (
@@ -305,7 +354,7 @@ class Batched(BaseEstimator):
 
     def _labels(self, codes: Any) -> Any:
         labels = decode(codes, self.classes_)
-        missing = np.asarray(codes) < 0
+        missing = placement.to_numpy(codes) < 0
         return np.ma.MaskedArray(np.asarray(labels), missing) if missing.any() else labels
 
     @_computes("predict")
@@ -318,6 +367,18 @@ class Batched(BaseEstimator):
     def score_samples(self, xs: Any) -> Any:
         return self._apply("score_samples", xs)[0]
 
+    @_computes("t_squared")
+    def t_squared(self, xs: Any) -> Any:
+        return self._apply("t_squared", xs)[0]
+
+    @_computes("residual")
+    def residual(self, xs: Any) -> Any:
+        return self._apply("residual", xs)[0]
+
+    @_computes("impute")
+    def impute(self, xs: Any) -> Any:
+        return self._apply("impute", xs)[0]
+
     @_computes("score", "predict score_samples")
     def score(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> np.ndarray:
         """Each dataset's accuracy or mean log likelihood, and NaN for one that failed."""
@@ -328,7 +389,7 @@ class Batched(BaseEstimator):
         labels = reading.read_labels(members, ys, weights) if supervised else None
         fresh = {i: text for i, text in members.errors.items() if i not in known}
         report(fresh, len(self), "could not be scored")
-        rows = np.asarray(rows) if members.stacked else rows
+        rows = placement.to_numpy(rows) if members.stacked else rows
         scores = np.full(len(self), np.nan)
         for index in np.setdiff1d(members.usable, self.failed_):
             values = np.asarray(rows[index])

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
 from jdimred._numerics import hardware
+from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, factor, rotation
@@ -18,9 +19,10 @@ from jdimred.estimators._support.correlations import (
     dependence,
     matrix_fit,
 )
+from jdimred.estimators._support.streams.single import Streaming
 
 
-class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations):
+class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, Streaming):
     """Exploratory factor analysis, on the correlation scale.
 
     Parameters
@@ -157,6 +159,15 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations):
             return job.having(dtype=FLOAT64)
         return super()._stricter(job, status, dtype)
 
+    def _need(self, job: Job) -> Need:
+        n_rows, n_features = job.shape
+        if n_rows >= n_features or self.missing:
+            return super()._need(job)
+        return Need(2 * n_rows * n_features, "the standardised rows", "Use fewer columns.")
+
+    def _can_stream(self) -> bool:
+        return self.missing is None
+
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         return model.loadings.shape[-1]
 
@@ -188,7 +199,9 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations):
         `transform` then takes centred rows on the scale of the matrix.
         """
         weight = inputs.real("n_samples", n_samples, 2)
-        return self._adopt_fit_of(self._for_matrices().fit(r, sample_weight=weight))
+        self._adopt_fit_of(self._for_matrices().fit(r, sample_weight=weight))
+        self.__dict__.pop("_stream", None)
+        return self
 
     def get_covariance(self) -> AnyArray:
         """The covariance (d, d) that the model implies, in the data's units."""

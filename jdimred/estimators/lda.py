@@ -1,14 +1,25 @@
 """The `LinearDiscriminantAnalysis` estimator."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
 
+import numpy as np
+from scipy.sparse import issparse
+
+from jdimred._runtime import placement, single, sparse_rows
+from jdimred._runtime.memory import Need
+from jdimred._runtime.placement import AnyArray
+from jdimred._runtime.single import Job
 from jdimred.core import lda
+from jdimred.core._solvers import within_class
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.classifier import Discriminant
+from jdimred.estimators._support.streams.single import Streaming
 
 
-class LinearDiscriminantAnalysis(Discriminant):
+class LinearDiscriminantAnalysis(Discriminant, Streaming):  # type: ignore[misc]
     """Fisher's linear discriminant analysis, as a projection and as a classifier.
 
     Parameters
@@ -39,13 +50,15 @@ class LinearDiscriminantAnalysis(Discriminant):
         The correlation of each variable with each axis.
     coef_, intercept_ : (K, d) and (K,), or one row for two classes
     within_scatter_, between_scatter_, covariance_ : (d, d)
-        Built when they are read.
+        Built when they are read. A sparse table that is wide, or has more than 4096 columns,
+        is fitted without them.
     shrinkage_ : float
     n_components_, rank_ : int
     model_ : `jdimred.core.lda.LDAModel`
     """
 
     _core = lda
+    _reads_sparse = True
 
     means_ = Fitted()
     xbar_ = Fitted()
@@ -80,3 +93,35 @@ class LinearDiscriminantAnalysis(Discriminant):
             estimated = inputs.choice("shrinkage, if not a number,", self.shrinkage, (None, "auto"))
             return settings | {"always_shrink": estimated is not None}
         return settings | {"shrinkage": inputs.real("shrinkage", self.shrinkage, 0, 1)}
+
+    def _need(self, job: Job) -> Need:
+        n_rows, n_features = job.shape
+        if job.sparse and within_class.is_implicit(n_rows, n_features):
+            if job.settings.get("shrinkage") == 0 and n_rows < n_features:
+                raise ValueError("A sparse table with more columns than rows needs shrinkage.")
+            return Need()
+        size = min(job.shape)
+        what = f"a {size:,} x {n_features:,} within-class matrix"
+        return Need(3 * size * n_features, what, "Reduce the columns first, for example with PCA.")
+
+    def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
+        if not issparse(table) or function is lda.transform:
+            return super()._evaluate(function, table, inverse)
+        # The scores are all that classification reads, so it can go on from those.
+        model = placement.to_host(self.model_)
+        scores = sparse_rows.project(table, model.xbar, model.scalings.T)
+        identity = np.eye(scores.shape[1], dtype=model.xbar.dtype)
+        return single.apply(
+            function, replace(model, xbar=0 * identity[0], scalings=identity), scores
+        )
+
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Add the rows of ``X`` (n, d) and their labels to those seen so far.
+
+        The result is that of one fit to all of them, and is solved for when it is first used.
+        A chunk may lack a class or bring a new one, unless ``classes`` has named them all.
+        A chunk that is refused leaves the estimator as it was.
+        """
+        return self._add(X, y, sample_weight, classes)

@@ -1,32 +1,24 @@
 """The `PCA` estimator."""
 
-import dataclasses
-import numbers
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin
+from sklearn.utils.metaestimators import available_if
 
-from jdimred._runtime import buckets, placement
+from jdimred._runtime.memory import Need
+from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, pca
 from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Density, Invertible
-
-_SOLVERS = {
-    "auto": "auto",
-    "covariance_eigh": "covariance",
-    "gram": "gram",
-    "krylov": "krylov",
-    "arpack": "krylov",
-    "randomized": "krylov",
-    "full": "svd",
-}
+from jdimred.estimators._support.base import Density, Estimator
+from jdimred.estimators._support.spectral import Spectral
+from jdimred.estimators._support.streams.single import Streaming
+from jdimred.estimators._support.streams.state import Stream
 
 
-class PCA(ClassNamePrefixFeaturesOutMixin, Density, Invertible):
-    """Principal component analysis.
+class PCA(Spectral, Density, Streaming):
+    """Principal component analysis, of a dense or sparse table.
 
     Parameters
     ----------
@@ -37,12 +29,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Density, Invertible):
         Analyse the correlation matrix, so that the columns' units do not matter.
     whiten : bool
         Have `transform` give scores of unit variance.
+    missing : None or "em"
+        "em" takes NaN for a gap. It fits probabilistic PCA to the cells there are, by maximum
+        likelihood, and gives each gap of a new row its expected value. It needs a count of
+        components.
     svd_solver : {"auto", "covariance_eigh", "gram", "krylov", "full"}
         All give the same answer; "auto" takes the fastest for the shape. "full" is the SVD,
         and "arpack" and "randomized" mean "krylov". If a requested component is too small for
         the solver, the fit is repeated in float64, and then by SVD.
     tol : float
         The relative residual at which "krylov" stops; 0 means four times the root of epsilon.
+        For "em" it is the relative distance left to go.
     random_state, copy
         Accepted as in scikit-learn. No result is random and the input is never overwritten.
 
@@ -63,6 +60,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Density, Invertible):
     """
 
     _core = pca
+    _solver_setting = "svd_solver"
 
     components_ = Fitted(axis=-2)
     loadings_ = Fitted(pca.loadings, axis=-1)
@@ -81,6 +79,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Density, Invertible):
         *,
         standardize: bool = False,
         whiten: bool = False,
+        missing: str | None = None,
         svd_solver: str = "auto",
         tol: float = 0.0,
         random_state: Any = None,
@@ -89,90 +88,76 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Density, Invertible):
         self.n_components = n_components
         self.standardize = standardize
         self.whiten = whiten
+        self.missing = missing
         self.svd_solver = svd_solver
         self.tol = tol
         self.random_state = random_state
         self.copy = copy
 
-    @property
-    def n_components_(self) -> int:
-        return self._n_features_out
-
-    def _request(self) -> tuple[int | None, float | None]:
-        """``n_components`` as a count or as a share."""
-        asked = self.n_components
-        if asked is None or isinstance(asked, numbers.Integral):
-            return inputs.count("n_components", asked), None
-        if not isinstance(asked, numbers.Real) or not 0 < float(asked) <= 1:
-            raise ValueError(
-                "n_components must be a positive integer, a share of the variance in (0, 1], "
-                f"or None, got {asked!r}."
-            )
-        return None, float(asked)
-
-    def _check_size(self, n_rows: int, n_features: int) -> None:
-        count = self._request()[0]
-        if count is not None and count > min(n_rows, n_features):
-            raise ValueError(
-                f"n_components={count} is more than min(n_samples, n_features), with "
-                f"n_samples={n_rows} and n_features={n_features}."
-            )
-
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
-        count, share = self._request()
-        return {
-            "n_components": count,
-            "variance_fraction": share,
-            "standardize": bool(self.standardize),
-            "whiten": bool(self.whiten),
-            "solver": _SOLVERS[inputs.choice("svd_solver", self.svd_solver, _SOLVERS)],
-            "tol": inputs.real("tol", self.tol, 0) or None,
-        }
-
-    def _is_pairwise(self, n_rows: int) -> bool:
-        return self.svd_solver == "gram"
-
-    def _factored(self, shape: tuple[int, int]) -> int:
-        count = self._request()[0]
-        # Few components are found in a subspace a few times their number.
-        iterative = count is not None and self.svd_solver != "full"
-        return min(*shape, 8 * (count + 8)) if count and iterative else min(shape)
+        settings = super()._settings(shape, n_classes)
+        missing = inputs.choice("missing", self.missing, (None, "em"))
+        if missing and settings["n_components"] is None:
+            raise ValueError("missing='em' needs n_components to be a count, such as PCA(2).")
+        own = {"standardize": bool(self.standardize), "whiten": bool(self.whiten)}
+        return settings | own | {"missing": missing}
 
     def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
-        if status & Status.NOT_CONVERGED:
-            return job.having(solver="covariance" if job.shape[0] >= job.shape[1] else "gram")
-        wider = super()._stricter(job, status, dtype)
-        if wider is None and status & Status.UNRESOLVED and job.settings["solver"] != "svd":
-            return job.having(solver="svd")
-        return wider
+        if not self.missing:
+            return super()._stricter(job, status, dtype)
+        slow = Status.UNRESOLVED if status & Status.NOT_CONVERGED else 0
+        return Estimator._stricter(self, job, status | slow, dtype)
 
-    def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
-        count, share = self._request()
-        if share is not None:
-            return np.maximum(np.asarray(model.rank), 1)
-        return count or np.minimum(np.fmax(np.asarray(model.n_samples).round(), n_rows), n_features)
+    def _need(self, job: Job) -> Need:
+        if not self.missing:
+            return super()._need(job)
+        cells = 2 * (job.shape[1] + min(job.shape[0], 256)) * job.settings["n_components"] ** 2
+        return Need(cells, "a k x k matrix for each column", "Ask for fewer components.")
 
-    def _trimmed(self, model: Any, width: int) -> Any:
-        size = buckets.round_up(width)
-        if size >= model.components.shape[-2]:
-            return model
-        per_component = {
-            name.removesuffix("_"): attribute.axis
-            for name, attribute in vars(PCA).items()
-            if isinstance(attribute, Fitted) and attribute.axis and not attribute.compute
-        }
-        with placement.precision(model.mean.dtype):
-            cut = {
-                name: placement.resized(getattr(model, name), axis, size).copy()
-                for name, axis in per_component.items()
-            }
-        return dataclasses.replace(model, **cut)
+    def _gaps(self) -> str | None:
+        return None if self.missing else "For gaps, missing='em' uses every cell there is. "
 
-    def _input_width(self, model: Any, inverse: bool) -> int:
-        return model.components.shape[-2 if inverse else -1]
+    def _projection(self, function: Any) -> Any:
+        return None if self.missing else super()._projection(function)
+
+    def _can_stream(self) -> bool:
+        return self.missing is None
+
+    def _stream_so_far(self) -> Stream | None:
+        if "model_" in vars(self) and "_stream" not in vars(self) and self.noise_variance_.item():
+            raise ValueError(
+                "partial_fit cannot continue from fit, which kept only some components. "
+                "Give every chunk to partial_fit, on a new PCA."
+            )
+        return super()._stream_so_far()
 
     def _cautions(self, model: Any, data: Dataset, names: Any) -> list[messages.Caution]:
         found = super()._cautions(model, data, names)
         if model.rank.item() == 0:
             found.append((UserWarning, "Every column is constant, so all components are zero."))
+        elif data.moments is not None and int(model.status) & Status.UNRESOLVED:
+            text = (
+                f"The components after the first {model.rank.item()} are zero: the columns are "
+                "dependent, or those variances are too small for a stream to resolve. "
+                "standardize=True helps if the columns' scales differ."
+            )
+            found.append((UserWarning, text))
         return found
+
+    def t_squared(self, X: Any) -> AnyArray:
+        """Hotelling's T-squared (n,): how far each row is from the mean, within the components."""
+        return self._apply(pca.t_squared, X)
+
+    def residual(self, X: Any) -> AnyArray:
+        """The squared distance (n,) of each row from the span of the components: Q, or SPE."""
+        return self._apply(pca.residual, X)
+
+    @available_if(lambda self: self.missing is not None)
+    def impute(self, X: Any) -> AnyArray:
+        """``X`` with each gap at its expected value, given the row's other cells."""
+        return self._apply(pca.impute, X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing is not None
+        return tags

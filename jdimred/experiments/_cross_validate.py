@@ -7,9 +7,9 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
-from jdimred.estimators._support.problem import Folds, Problem, split
+from jdimred.estimators._support.problem import Folds, Problem, fit_clone, split
 from jdimred.experiments._members import for_each
-from jdimred.experiments._scoring import Scorer, fit_clone
+from jdimred.experiments._scoring import Scorer
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 
 from jdimred._numerics import hardware
-from jdimred._runtime import batches, buckets, calls, placement
+from jdimred._runtime import batches, buckets, calls, placement, single
 from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.progress import tracked
 from jdimred.core import FATAL, Status, lda
@@ -39,8 +39,8 @@ def steps_of(estimator: Any) -> list[Estimator] | None:
         return None
     last = steps[-1]
     ours = isinstance(last, Estimator) and type(last).__module__.startswith("jdimred.")
-    scored = ours and hasattr(last, "score") and not last.__sklearn_tags__().input_tags.pairwise
-    return steps if scored else None
+    scored = ours and any(hasattr(last._core, f) for f in ("predict_log_proba", "score_samples"))
+    return steps if scored and not last.__sklearn_tags__().input_tags.pairwise else None
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,12 @@ class _Sweep:
 def _sweeps(candidates: list[list[Estimator]], problem: Problem, folds: Folds) -> list[_Sweep]:
     grouped = defaultdict(list)
     for index, steps in enumerate(candidates):
-        n_rows, width, jobs = folds.most_training_rows, problem.x.shape[1], []
+        n_rows, width = folds.most_training_rows, problem.x.shape[1]
+        jobs: list[single.Job] = []
         for step in steps:
-            jobs.append(step._job(n_rows, width, problem.n_classes, 2))
+            job = step._job(n_rows, width, problem.n_classes, 2)
+            gappy = any(later._gaps() is None for later in steps[len(jobs) + 1 :])
+            jobs.append((gappy and step._rescue(job, Status.NON_FINITE)) or job)
             width = jobs[-1].settings.get("n_components") or width
         fixed, traced = zip(*(calls.split(job.settings) for job in jobs), strict=True)
         stages = tuple(zip((step._core for step in steps), fixed, strict=True))

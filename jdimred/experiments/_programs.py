@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdimred._runtime.calls import Fixed, Settings
-from jdimred.core import factor, folds, lda, moments
+from jdimred.core import folds, lda, moments
 from jdimred.core._solvers import discriminant
+from jdimred.estimators._support.streams.state import from_moments
 
 Stages = tuple[tuple[Any, Fixed], ...]
 Data = tuple[Array, Array]
 Real = list[Settings]
 
-_ONLY_FOR_ROWS = ("n_classes", "solver", "pairwise", "dtype")
 # An eigendecomposition costs about this many Cholesky factorisations.
 _LEAST_SWEEP = 8
 
@@ -33,13 +33,9 @@ def _output(module: Any, model: Any, x: Array) -> Array:
 
 
 def reads_moments(module: Any, settings: Settings) -> bool:
-    return hasattr(module, "fit_moments") and not settings.get("pairwise")
-
-
-def from_moments(module: Any, summary: moments.Moments, settings: Settings) -> Any:
-    """``module.fit_moments``, given the settings of ``module.fit``."""
-    dropped = _ONLY_FOR_ROWS if module is factor else (*_ONLY_FOR_ROWS, "tol")
-    return module.fit_moments(summary, **{k: v for k, v in settings.items() if k not in dropped})
+    return hasattr(module, "fit_moments") and not (
+        settings.get("pairwise") or settings.get("missing")
+    )
 
 
 def _candidates(function: Callable[[Real], Any], real: Real, swept: Real) -> Any:

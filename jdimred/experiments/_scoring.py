@@ -3,26 +3,15 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import check_scoring, get_scorer
-from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
-from sklearn.utils.validation import has_fit_parameter
 
 from jdimred._runtime import placement, single
 from jdimred._runtime.progress import tracked
-from jdimred.estimators._support.problem import Folds, Problem
+from jdimred.estimators._support.problem import Folds, Problem, fit_clone
 from jdimred.experiments._held_out import HeldOut, steps_of
-
-
-def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any:
-    """A fitted copy. Weights go to every step of a pipeline that takes them."""
-    keywords = {} if weights is None else {"sample_weight": weights}
-    if weights is not None and isinstance(estimator, Pipeline):
-        steps = [(name, step) for name, step in estimator.steps if hasattr(step, "fit")]
-        takers = [name for name, step in steps[:-1] if has_fit_parameter(step, "sample_weight")]
-        keywords = {f"{name}__sample_weight": weights for name in [*takers, steps[-1][0]]}
-    return clone(estimator).fit(x, y, **keywords)
 
 
 class _Replay(ClassifierMixin, BaseEstimator):
@@ -49,7 +38,7 @@ class Scorer:
         self._scoring, self._compiled = scoring, None
         steps = [found for found in map(steps_of, candidates) if found is not None]
         replayable = scoring is None or (isinstance(scoring, str) and problem.n_classes)
-        compiles = len(steps) == len(candidates) and replayable
+        compiles = len(steps) == len(candidates) and replayable and not issparse(problem.table)
         if compiles and not single.must_narrow(placement.result_dtype(problem.x)):
             self._compiled = HeldOut(steps, problem, folds)
 

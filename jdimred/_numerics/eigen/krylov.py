@@ -1,7 +1,8 @@
 """Leading eigenpairs of an operator, by thick-restarted block Lanczos.
 
 Each round keeps the best Ritz vectors and adds their residuals as new directions
-(Stathopoulos, Saad and Wu, 1998), so shapes are fixed and the operator is applied once a round.
+(Stathopoulos, Saad and Wu, 1998), so shapes are fixed. Where a product costs in proportion
+to its width, a round is instead several narrow steps, which reach as far with half the vectors.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics.control import Loop
+from jdimred._numerics import hardware
+from jdimred._numerics.control import Loop, host_loop
 from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
@@ -21,7 +23,7 @@ from jdimred._numerics.sampling import noise
 from jdimred._numerics.scales import eps, reciprocal, resolution, root
 
 _MOST_ROUNDS = 150
-_KEPT_BLOCKS = 3
+_NARROW = 16
 _GUESS_ROUNDS = 4
 
 
@@ -49,12 +51,13 @@ def krylov_guess(matrix: Array, block: int) -> Array:
     )
 
 
-def _new_directions(candidates: Array, known: Array) -> Array:
+def _new_directions(candidates: Array, *known: Array) -> Array:
     """Orthonormal rows for what ``candidates`` add to ``known``; zero rows for the rest."""
 
     def sweep(_: int, block: Array) -> Array:
         block = block * reciprocal(jnp.linalg.norm(block, axis=1, keepdims=True))
-        block = block - matmul(inner(block, known), known)
+        for part in known:
+            block = block - matmul(inner(block, part), part)
         values, rotation = all_eigenpairs(inner(block, block))
         independent = values > 8 * block.shape[0] * eps(block.dtype)
         return matmul(rotation * (independent * reciprocal(root(values)))[:, None], block)
@@ -63,21 +66,34 @@ def _new_directions(candidates: Array, known: Array) -> Array:
     return lax.fori_loop(0, 2, sweep, candidates)
 
 
-@jax.jit
-def _start(guess: Array) -> _Search:
-    block, size = guess.shape
-    empty = jnp.zeros((_KEPT_BLOCKS * block, size), guess.dtype)
+@partial(jax.jit, static_argnames=("block", "width"))
+def _start(guess: Array, block: int, width: int) -> _Search:
+    size, dtype = guess.shape[1], guess.dtype
+    empty = jnp.zeros((block + 2 * width, size), dtype)
+    if len(guess) > width:
+        guess = matmul(noise((width, len(guess)), dtype), guess) * (3 / len(guess)) ** 0.5
     # Noise keeps an eigenvector that is orthogonal to the whole guess from being missed.
-    start = guess + noise((block, size), guess.dtype) * (0.1 / size**0.5)
+    start = guess + noise((width, size), dtype) * (0.1 / size**0.5)
     directions = _new_directions(start, empty[:1])
     return _Search(empty[:, 0], empty, empty, directions, jnp.bool_(True), jnp.int32(_MOST_ROUNDS))
 
 
+@jax.jit
+def _deeper(images: Array, known: tuple[Array, ...]) -> Array:
+    """The next block of the Krylov sequence."""
+    for part in known:
+        images = images - matmul(inner(images, part), part)
+    return _new_directions(images, *known)
+
+
 @partial(jax.jit, static_argnames="count")
-def _advance(search: _Search, new_images: Array, tolerance: ArrayLike, count: int) -> _Search:
-    block, kept = search.directions.shape[0], search.vectors.shape[0]
-    basis = jnp.concatenate([search.vectors, search.directions])
-    images = jnp.concatenate([search.images, new_images])
+def _advance(
+    search: _Search, blocks: list[Array], new_images: list[Array], tolerance: ArrayLike, count: int
+) -> _Search:
+    width, kept = search.directions.shape[0], search.vectors.shape[0]
+    block = width * len(blocks)
+    basis = jnp.concatenate([search.vectors, *blocks])
+    images = jnp.concatenate([search.images, *new_images])
     projected = inner(basis, images)
     # Unused rows get a negative value, or they would mix with true null vectors.
     unused = jnp.sum(basis**2, axis=1) < 0.5
@@ -89,9 +105,24 @@ def _advance(search: _Search, new_images: Array, tolerance: ArrayLike, count: in
     gaps = 1 - values[block - 1] * reciprocal(values[:count])
     tolerances = tolerance * jnp.clip(3 * gaps, 0.02, 1)
     unfinished = falls_short(values[:count], residuals[:count], tolerances)
+    if width < block:
+        # All residuals lie in the span of one narrow block, apart from rounding.
+        products = inner(residuals, residuals)
+        floor = 1024 * eps(values.dtype) * values[0]
+        norms = reciprocal(jnp.maximum(root(jnp.diagonal(products)), floor))
+        mixing = all_eigenpairs(products * norms * norms[:, None]).vectors[:width]
+        residuals = matmul(mixing * norms, residuals)
     directions = _new_directions(residuals, vectors)
     rounds_left = jnp.where(unfinished, search.rounds_left - 1, 0)
     return _Search(values, vectors, images, directions, unfinished, rounds_left)
+
+
+@partial(jax.jit, static_argnames="count")
+def _may_lack_copies(values: Array, tolerance: ArrayLike, count: int) -> Array:
+    """Whether an eigenvalue came as often as narrow blocks can find it."""
+    first, last = values[: count - _NARROW + 2], values[_NARROW - 2 : count]
+    tied = first - last < jnp.maximum(8 * jnp.asarray(tolerance), 1e-3) * first
+    return jnp.any(tied & (last > 16 * eps(values.dtype) * values[0]))
 
 
 @partial(jax.jit, static_argnames="count")
@@ -116,9 +147,22 @@ def krylov_eigenpairs(
     A pair has converged when ``|A v - value v| <= tolerance * value``; the error of the value
     is then of the order of the tolerance squared.
     """
-    search = loop(
-        lambda state: state.rounds_left.astype(bool),
-        lambda state: _advance(state, operator(state.directions), tolerance, count),
-        _start(guess),
-    )
-    return _finish(search, count), search.unfinished
+
+    def search(block: int, width: int) -> _Search:
+        def a_round(state: _Search) -> _Search:
+            blocks, images = [state.directions], [operator(state.directions)]
+            while len(blocks) * width < block:
+                blocks.append(_deeper(images[-1], (state.vectors, *blocks)))
+                images.append(operator(blocks[-1]))
+            return _advance(state, blocks, images, tolerance, count)
+
+        start = _start(guess, block, width)
+        return loop(lambda state: state.rounds_left.astype(bool), a_round, start)
+
+    block = len(guess)
+    narrow = loop is host_loop and hardware.on_cpu() and block > 2 * _NARROW
+    if narrow:
+        found = search(-(-block // _NARROW) * _NARROW, _NARROW)
+    if not narrow or _may_lack_copies(found.values, tolerance, count):
+        found = search(block, block)
+    return _finish(found, count), found.unfinished

@@ -13,6 +13,11 @@ from jdimred._numerics.scales import eps, reciprocal, resolution, root
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred.core.moments import freedom
 
+# A column whose spread within classes is below the first share of the gap between them has an
+# all but infinite Fisher ratio, which would drown the other axes. It is given the second share.
+_SEPARATING_SPREAD = 1e-5
+_STAND_IN_SPREAD = 1e-2
+
 
 class Classes(NamedTuple):
     counts: Array
@@ -55,6 +60,13 @@ def weigh_classes(counts: Array, priors: ArrayLike | None, status: Array) -> Cla
     status = unless_fatal(status, flag(jnp.sum(shares > 0) < 2, Status.TOO_FEW_CLASSES))
     divisor, status = freedom(counts, status, jnp.sum(counts > 0, dtype=counts.dtype))
     return Classes(counts, shares * reciprocal(jnp.sum(shares)), divisor, status)
+
+
+def column_scales(within_std: Array, gaps: Array) -> tuple[Array, Array]:
+    """Which columns have a spread within classes to speak of, and the scale to give each."""
+    reach = jnp.max(jnp.abs(gaps), axis=0)
+    active = within_std > _SEPARATING_SPREAD * reach
+    return active, jnp.where(active, within_std, _STAND_IN_SPREAD * reach)
 
 
 def between_factor(gaps: Array, classes: Classes) -> Array:

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import sampling
 from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.rows import Rows, Tile, blank
+from jdimred._numerics.rows import Tile
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag
 from jdimred.core import moments
@@ -46,16 +45,6 @@ def _probes(present: Array, dtype: DTypeLike) -> Array:
     return (jnp.arange(size) % count == jnp.arange(count)[:, None]) * sign * present
 
 
-def _panels_times(panels: list[Array], rows: Array) -> Array:
-    """``rows @ K`` for the symmetric K whose lower panels these are."""
-    product = jnp.zeros_like(rows)
-    for span, panel in zip(cholesky.panel_spans(rows.shape[1]), panels, strict=True):
-        mirrored = inner(rows[:, span], panel)[:, span.stop - span.start :]
-        product = product.at[:, span].add(matmul(rows[:, span.start :], panel))
-        product = product.at[:, span.stop :].add(mirrored)
-    return product
-
-
 @jax.jit
 def exact(
     kernel: Kernel, origin: Array, tile: Tile, classes: Classes, ridge: ArrayLike
@@ -69,19 +58,12 @@ def exact(
     dtype, n_classes = x.dtype, classes.counts.shape[0]
     columns = cholesky.panel_spans(x.shape[0])
     present = weights != 0
-    if kernel.form == "precomputed":
-        basis, x = x[:, :0], jnp.where(present & present[:, None], x, 0)
-        panels = [x[span.start :, span] for span in columns]
-        asymmetric = jnp.abs(x - x.T) > eps(jnp.float32) ** 0.5 * jnp.max(jnp.abs(x))
-        status = flag(asymmetric, Status.NOT_POSITIVE_DEFINITE)
-    else:
-        basis = jnp.where(present[:, None], kernel.prepare(blank(x, weights), origin), 0)
-        panels = [kernel(basis[span.start :], basis[span]) for span in columns]
-        status = jnp.int32(0)
+    basis, panels, status = kernels.panels(kernel, origin, tile)
 
     total = jnp.sum(weights)
     member = labels == jnp.arange(n_classes)[:, None]
-    class_means = _panels_times(panels, member * weights * reciprocal(classes.counts)[:, None])
+    shares = member * weights * reciprocal(classes.counts)[:, None]
+    class_means = kernels.panels_times(panels, shares)
     row_means = matmul(classes.counts / total, class_means)
     grand_mean = matmul(row_means, weights / total)
     diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
@@ -124,26 +106,7 @@ def exact(
 
 
 @jax.jit
-def _survey(
-    kernel: Kernel, origin: Array, landmarks: Array, labels: Array, pivots: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The basis, its own kernel, and class centres and units of the features, read from it.
-
-    The landmarks are a fair sample, so the kernel of all rows is evaluated only once.
-    """
-    basis = kernel.prepare(landmarks, origin)
-    own = kernel(basis, basis)
-    pivots = kernel(kernel.prepare(pivots, origin), basis)
-    centres, unit = moments.locate_by_sample(own, labels, pivots)
-    return basis, own, centres, unit
-
-
-def _feature_term(features: Partial, centres: Array, unit: Array, tile: Tile) -> object:
-    return moments.full_term(centres, unit, tile._replace(x=features(tile.x, tile.weights)))
-
-
-@jax.jit
-def _penalised(
+def nystroem(
     basis: Array, own: Array, features: moments.Moments, classes: Classes, ridge: ArrayLike
 ) -> Solution:
     """LDA on the kernel features, where the squared norm of an axis ``a`` is ``a' own a``."""
@@ -166,19 +129,3 @@ def _penalised(
     freedom = jnp.trace(smoother) + jnp.sum(share * ratios / (1 + ratios))
     centroids = inner(gaps + residual, dual)
     return Solution(basis, kernel_means, axes._replace(vectors=dual), centroids, share, freedom)
-
-
-def nystroem(
-    kernel: Kernel,
-    origin: Array,
-    rows: Rows,
-    landmarks: tuple[Array, Array],
-    first: Array,
-    classes: Classes,
-    ridge: ArrayLike,
-) -> Solution:
-    basis, own, centres, unit = _survey(kernel, origin, *landmarks, rows.take(first))
-    features = Partial(kernels.features, kernel, origin, basis)
-    sums = rows.sum(Partial(_feature_term, features, centres, unit), width=basis.shape[0])
-    summary = moments.from_sums(classes.counts, centres, unit, sums, classes.status, rows.data_eps)
-    return _penalised(basis, own, summary, classes, ridge)

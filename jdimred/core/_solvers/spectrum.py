@@ -13,9 +13,11 @@ from jdimred._numerics import eigen, hardware
 from jdimred._numerics.control import host_loop
 from jdimred._numerics.eigen import Eigenpairs
 from jdimred._numerics.linear import lapack
-from jdimred._numerics.products import gram, laid_out, matmul
-from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
+from jdimred._numerics.products import gram, inner, laid_out, matmul
+from jdimred._numerics.rows import Rows, Tile, blank
 from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.sparse import Centred, SparseRows
+from jdimred._numerics.status import Status, flag
 from jdimred.core.moments import Moments, deviations
 
 SOLVERS = ("covariance", "gram", "krylov", "svd")
@@ -46,15 +48,46 @@ class Frame(NamedTuple):
         """Rows whose cross-product is the weighted scatter."""
         return self.apply(tile) * root(tile.weights)[:, None]
 
+    def implicit(self, rows: SparseRows) -> Centred:
+        """`weighted`, for all of a sparse table."""
+        return rows.centred(self.centre, self.drift * self.unit, self.factor / self.unit)
 
-def choose_solver(n_rows: int, n_features: int, count: int) -> str:
+
+def count_axes(n_components: int | None, most: int) -> int:
+    if n_components is None:
+        return most
+    if not isinstance(n_components, int) or not 1 <= n_components <= most:
+        raise ValueError(
+            f"n_components must be an integer from 1 to {most}, got {n_components!r}. "
+            "A share of the variance goes in `variance_fraction`."
+        )
+    return n_components
+
+
+def within_fraction(values: Array, total: Array, fraction: ArrayLike) -> tuple[Array, Array]:
+    """Which values it takes to reach this fraction of the total, and the flag of a bad one."""
+    fraction = jnp.asarray(fraction, values.dtype)
+    bad = flag(~((fraction > 0) & (fraction <= 1)), Status.BAD_SETTING)
+    return jnp.cumsum(values) - values < fraction * total, bad
+
+
+def choose_solver(n_rows: int, n_features: int, count: int, sparse: bool = False) -> str:
     """The solver that needs the least time for ``count`` eigenpairs at this shape."""
     # A Krylov fit takes about eight passes. An accelerator forms a product so much faster
     # than it runs the small steps between passes that they pay only much later.
     blocks_to_win = 48 if hardware.on_cpu() else 320
-    if min(n_rows, n_features) >= blocks_to_win * eigen.krylov_block_size(count):
+    block = eigen.krylov_block_size(count)
+    if min(n_rows, n_features) >= (max(6 * block, 256) if sparse else blocks_to_win * block):
         return "krylov"
     return "covariance" if n_rows >= n_features else "gram"
+
+
+def solver_for(rows: Rows, count: int, solver: str) -> str:
+    if solver == "auto":
+        return choose_solver(rows.n_rows, rows.n_features, count, isinstance(rows, SparseRows))
+    if solver not in SOLVERS:
+        raise ValueError(f"solver must be 'auto' or one of {SOLVERS}, got {solver!r}.")
+    return solver
 
 
 @partial(jax.jit, static_argnames="count")
@@ -72,13 +105,45 @@ def _scatter_times(rows: Rows, frame: Frame, block: Array) -> Array:
     return rows.sum(Partial(_scatter_term, frame, block))
 
 
+def _squares_term(frame: Frame, axes: Array, tile: Tile) -> Array:
+    scores = blank(inner(laid_out(frame.apply(tile)), axes), tile.weights)
+    return matmul(tile.weights, blank(scores**2, tile.weights))
+
+
+def squares_along(rows: Rows, frame: Frame, axes: Array) -> Array:
+    """The weighted sum of the squared scores on each axis."""
+    if isinstance(rows, SparseRows):
+        return frame.implicit(rows).squares_along(axes)
+    return rows.sum(Partial(_squares_term, frame, axes))
+
+
+@jax.jit
+def _normalised(values: Array, axes: Array) -> Eigenpairs:
+    real = values > 16 * eps(values.dtype) * values[0]
+    return Eigenpairs(values, axes * (real * reciprocal(jnp.linalg.norm(axes, axis=1)))[:, None])
+
+
 @partial(jax.jit, static_argnames="count")
 def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
     z = frame.weighted(tile)
     values, left = eigen.leading_eigenpairs(gram(z), count)
-    axes = matmul(left, z)
-    real = values > 16 * eps(z.dtype) * values[0]
-    return Eigenpairs(values, axes * (real * reciprocal(jnp.linalg.norm(axes, axis=1)))[:, None])
+    return _normalised(values, matmul(left, z))
+
+
+@partial(jax.jit, static_argnames="count")
+def _by_sparse_gram(z: Centred, count: int) -> Eigenpairs:
+    found = eigen.leading_eigenpairs(z.gram(), min(count, z.shape[0]))
+    values, left = (jnp.zeros((count, *v.shape[1:]), v.dtype).at[: len(v)].set(v) for v in found)
+    return _normalised(values, z.combine(left))
+
+
+def _by_sparse_krylov(z: Centred, count: int, tol: ArrayLike) -> tuple[Eigenpairs, Array]:
+    """The steps between products grow with the length of the vectors, so take the shorter side."""
+    wide = z.shape[0] < z.shape[1]
+    guess = jnp.zeros((eigen.krylov_block_size(count), min(z.shape)), z.factor.dtype)
+    operator = z.gram_times if wide else z.scatter_times
+    pairs, unfinished = eigen.krylov_eigenpairs(operator, guess, count, tol, host_loop)
+    return _normalised(pairs.values, z.combine(pairs.vectors)) if wide else pairs, unfinished
 
 
 def _absorb(frame: Frame, triangle: Array, tile: Tile) -> Array:
@@ -117,7 +182,12 @@ def from_rows(
     rows: Rows, frame: Frame, count: int, solver: str, tol: ArrayLike | None
 ) -> tuple[Eigenpairs, Array | bool]:
     """Eigenpairs by a solver that reads the rows, and whether it failed to converge."""
-    traced = isinstance(rows, ArrayRows)
+    tol = 4 * eps(rows.dtype) ** 0.5 if tol is None else jnp.asarray(tol, rows.dtype)
+    if isinstance(rows, SparseRows) and solver == "gram":
+        return _by_sparse_gram(frame.implicit(rows), count), False
+    if isinstance(rows, SparseRows) and solver == "krylov":
+        return _by_sparse_krylov(frame.implicit(rows), count, tol)
+    traced = rows.is_traced
     operator = Partial(_scatter_times, rows, frame)
     if traced:
         rows, frame, tol = lax.stop_gradient((rows, frame, tol))
@@ -131,7 +201,7 @@ def from_rows(
             partial(_scatter_times, rows, frame),
             _guess(rows, frame, eigen.krylov_block_size(count)),
             count,
-            4 * eps(rows.dtype) ** 0.5 if tol is None else jnp.asarray(tol, rows.dtype),
+            tol,
             lax.while_loop if traced else host_loop,
         )
     return eigen.differentiable(operator, pairs) if traced else pairs, unfinished

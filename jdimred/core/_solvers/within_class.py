@@ -1,36 +1,58 @@
 """Solves with the shrunk within-class correlation ``W = (1 - s) R + s I``.
 
 ``R`` is given as a (d, d) matrix or, for wide data, as fewer rows ``Z`` with ``R = Z' Z``.
+For a large sparse table ``Z`` is only an operator.
 Columns that are not ``active`` are uncorrelated with all others and have variance 1.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics import eigen
+from jdimred._numerics import eigen, sampling
 from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import cholesky
+from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
 from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.sparse import Centred
 
 ROWS_PER_COLUMN = 3
+_MOST_SPARSE_COLUMNS = 4096
+_PROBE_BLOCKS = 32
+_PROBES = 64
 
 
 class Solution(NamedTuple):
     rows: Array
     shrinkage: Array
     ridge: Array
+    unfinished: ArrayLike = False
 
 
 def is_wide(within: Array) -> bool:
     return within.shape[0] < within.shape[1]
 
 
-def times(within: Array, rows: Array) -> Array:
+def is_implicit(n_rows: int, n_features: int) -> bool:
+    """Whether a sparse table of this shape is solved with by products alone."""
+    return n_features > min(n_rows, _MOST_SPARSE_COLUMNS)
+
+
+def as_matrix(within: Array) -> Array:
+    """``R``."""
+    if not len(within):
+        raise ValueError("The fit of a large sparse table keeps no (d, d) matrix.")
+    return matmul(within.T, within) if is_wide(within) else within
+
+
+def times(within: Array | Centred, rows: Array) -> Array:
     """``rows @ R``."""
+    if isinstance(within, Centred):
+        return within.scatter_times(rows)
     return matmul(inner(rows, within) if is_wide(within) else rows, within)
 
 
@@ -51,8 +73,49 @@ def _spectral(pairs: eigen.Eigenpairs, rows: Array, shrinkage: Array, null_weigh
     return matmul(along * inverse, vectors) + null_weight * (rows - matmul(along, vectors))
 
 
+def _sum_of_squares(z: Centred) -> Array:
+    """``|R|^2``: exact if the shorter side is at most 2048, else by Hutchinson's estimate."""
+    size, dtype = min(z.shape), z.factor.dtype
+    operator = z.gram_times if size < z.shape[1] else z.scatter_times
+    sign, group = jnp.sign(sampling.noise((1, size), dtype)), jnp.arange(size)
+    group %= _PROBE_BLOCKS * _PROBES
+
+    def block(first: Array) -> Array:
+        return jnp.sum(operator((group == first + jnp.arange(_PROBES)[:, None]) * sign) ** 2)
+
+    return jnp.sum(lax.map(block, jnp.arange(0, min(size, _PROBE_BLOCKS * _PROBES), _PROBES)))
+
+
+def _solve_implicit(
+    z: Centred,
+    active: Array,
+    rows: Array,
+    total: Array,
+    divisor: Array,
+    shrinkage: ArrayLike | None,
+    always_shrink: bool,
+) -> Solution:
+    z, dtype = replace(z, factor=z.factor * active), rows.dtype
+    n_active, none = jnp.sum(active, dtype=dtype), jnp.zeros((), dtype)
+    if shrinkage is None:
+        needed = always_shrink | (total < ROWS_PER_COLUMN * n_active)
+        amount = lax.cond(
+            needed, lambda: _estimate(_sum_of_squares(z), n_active, divisor), lambda: none
+        )
+    else:
+        amount = jnp.asarray(shrinkage, dtype)
+    ridge = none + cholesky.least_ridge(dtype)
+
+    def shrunk(block: Array) -> Array:
+        return (1 - amount) * z.scatter_times(block) + (amount + ridge) * block
+
+    solved = conjugate_gradients(shrunk, rows * active)
+    missed = jnp.linalg.norm(shrunk(solved) - rows * active) / jnp.linalg.norm(rows)
+    return Solution(jnp.where(active, solved, rows), amount, ridge, missed > eps(dtype) ** 0.5)
+
+
 def solve(
-    within: Array,
+    within: Array | Centred,
     active: Array,
     rows: Array,
     total: Array,
@@ -62,6 +125,8 @@ def solve(
     sweep: bool,
 ) -> Solution:
     """``rows @ inv(W)``, with the shrinkage that was used and the ridge that rounding needed."""
+    if isinstance(within, Centred):
+        return _solve_implicit(within, active, rows, total, divisor, shrinkage, always_shrink)
     dtype, wide = within.dtype, is_wide(within)
     within = within * active if wide else within * active * active[:, None]
     square = gram(within) if wide else within

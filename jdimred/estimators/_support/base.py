@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, placement, single
+from jdimred._runtime import buckets, memory, placement, single, sparse_rows
+from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import FATAL, Status
@@ -46,8 +48,10 @@ def looks_wrong(result: AnyArray) -> bool:
 
 def unusable_rows(x: AnyArray, result: AnyArray, names: Any, gaps: str | None) -> str | None:
     """Why a result that `looks_wrong` is wrong, if it is. A log probability may be -inf."""
-    result = np.asarray(result)
-    overflowed = (np.isnan(result) if result.dtype.kind == "f" else result < 0).any()
+    result = placement.to_numpy(result)
+    lost: Any = np.isnan(result) if result.dtype.kind == "f" else result < 0
+    lost = lost.reshape(len(lost), -1).any(axis=1)
+    overflowed = (lost & ~messages.rows_with_gaps(x) if gaps is None else lost).any()
     too_large = f"X has values too large for {placement.result_dtype(x)}." if overflowed else None
     return messages.non_finite(x, None, names, gaps) or too_large
 
@@ -59,6 +63,8 @@ class Estimator(TransformerMixin, BaseEstimator):
     _supervised = False
     _takes_numbers = False
     _fits_alone = False
+    _reads_sparse = False
+    _needs_rows = True
     model_: Any
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
@@ -106,6 +112,14 @@ class Estimator(TransformerMixin, BaseEstimator):
             return job.having(dtype=FLOAT64)
         return None
 
+    def _rescue(self, job: Job, status: int) -> Job | None:
+        """Another job for a table that this one found fatal, if there is one."""
+        return None
+
+    def _need(self, job: Job) -> Need:
+        """The memory that the job cannot do without."""
+        return Need()
+
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         """The number of output columns of a model, or of each in a stack."""
         return model.n_components
@@ -127,26 +141,33 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _adopt(self, model: Any, schema: Schema, width: int) -> Self:
         self.model_ = self._trimmed(model, width)
-        self._dtype, self._n_features_out = schema.dtype, width
-        self.n_features_in_ = schema.n_features
+        self._n_features_out = width
+        self._describe(schema)
+        return self
+
+    def _describe(self, schema: Schema) -> None:
+        self._dtype, self.n_features_in_ = schema.dtype, schema.n_features
         self.__dict__.pop("feature_names_in_", None)
         if schema.names is not None:
             self.feature_names_in_ = schema.names
         if schema.classes is not None:
             self.classes_ = schema.classes
-        return self
+
+    def _schema(self) -> Schema:
+        names, classes = (vars(self).get(name) for name in ("feature_names_in_", "classes_"))
+        return Schema(self.n_features_in_, names, classes, self._dtype)
 
     def _dataset(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, Schema]:
-        x = inputs.table(X)
+        x = inputs.table(X, self._reads_sparse)
         if isinstance(x, jax.core.Tracer):
             raise TypeError("An estimator cannot be fitted under jit or grad; use jdimred.core.")
         weights, classes, codes = inputs.weights(sample_weight, x.shape[:1]), None, None
-        if weights is not None and not weights.any():
+        if self._needs_rows and weights is not None and not weights.any():
             raise ValueError(
                 messages.failure(Status.TOO_LITTLE_WEIGHT, Dataset(x, None, weights), None)
             )
         if self._supervised:
-            labels = inputs.labels(y, len(x))
+            labels = inputs.labels(y, x.shape[0])
             inputs.check_labels(labels, weights, self._takes_numbers)
             classes, codes = self._encode(labels, weights)
         schema = Schema(x.shape[1], column_names(X), classes, placement.result_dtype(x))
@@ -159,53 +180,85 @@ class Estimator(TransformerMixin, BaseEstimator):
         A fit that fails leaves the estimator as it was.
         """
         data, schema = self._dataset(X, y, sample_weight)
-        n_classes = 0 if schema.classes is None else len(schema.classes)
-        steps = None if isinstance(data.x, jax.Array) else 1
-        job: Job | None = self._job(len(data.x), schema.n_features, n_classes, steps)
-        while job is not None:
-            model = single.fit(job, data)
-            status = int(model.status)
-            if status & FATAL:
-                raise ValueError(self._failure(status, data, schema.names))
-            job = self._stricter(job, status, job.dtype(data.x))
-        for category, text in self._cautions(model, data, schema.names):
-            warnings.warn(text, category, stacklevel=2)
+        model = self._fitted(data, schema)
+        self._warn(model, data, schema.names)
         if not isinstance(X, jax.Array) and isinstance(data.x, jax.Array):
             model = placement.to_host(model)
-        n_present = len(data.x) if data.weights is None else np.count_nonzero(data.weights)
-        return self._adopt(model, schema, int(self._widths(model, n_present, schema.n_features)))
+        width = int(self._widths(model, data.n_present, schema.n_features))
+        return self._adopt(model, schema, width)
+
+    def _fitted(self, data: Dataset, schema: Schema) -> Any:
+        n_classes = 0 if schema.classes is None else len(schema.classes)
+        steps = 1 if isinstance(data.x, np.ndarray) else None
+        first = self._job(data.x.shape[0], schema.n_features, n_classes, steps)
+        job: Job | None = replace(first, sparse=issparse(data.x))
+        assert job is not None
+        memory.require(self._need(job), job.dtype(data.x))
+        while job is not None:
+            model = single.fit(job, data)
+            job = self._retry(job, int(model.status), data.x)
+        if int(model.status) & FATAL:
+            raise ValueError(self._failure(int(model.status), data, schema.names))
+        return model
+
+    def _retry(self, job: Job, status: int, x: AnyArray) -> Job | None:
+        """The job to run next, if this status calls for one and it fits in memory."""
+        if status & FATAL:
+            return self._rescue(job, status)
+        stricter = self._stricter(job, status, job.dtype(x)) if status else None
+        return (
+            stricter if stricter and memory.fits(self._need(stricter), stricter.dtype(x)) else None
+        )
+
+    def _warn(self, model: Any, data: Dataset, names: Any) -> None:
+        for category, text in self._cautions(model, data, names):
+            warnings.warn(text, category, stacklevel=3)
 
     def _adopt_fit_of(self, other: "Estimator") -> Self:
-        names = getattr(other, "feature_names_in_", None)
-        schema = Schema(other.n_features_in_, names, None, other._dtype)
-        return self._adopt(other.model_, schema, other._n_features_out)
+        return self._adopt(other.model_, other._schema(), other._n_features_out)
 
     def _input_width(self, model: Any, inverse: bool) -> int:
         """The columns that the core expects; more than the user's if the model is padded."""
         return [*placement.locations(model).values()][-1].shape[-1]
 
+    def _projection(self, function: Callable[..., Any]) -> Any:
+        """The centre and axes, if ``function`` is a projection, which keeps a sparse table so."""
+        if function is self._core.transform and hasattr(self._core, "projection"):
+            return single.derive(self._core.projection, self.model_)
+        return None
+
     def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
+        if issparse(table) and (projection := self._projection(function)):
+            return sparse_rows.project(table, *placement.to_host(projection))
         return single.apply(function, self.model_, table, inverse)
 
-    def _apply(self, function: Callable[..., Any], X: Any, inverse: bool = False) -> AnyArray:
+    def _checked(self, X: Any, inverse: bool) -> AnyArray:
+        """The table of ``X``, if it has the columns that were fitted."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        names = None if inverse else getattr(self, "feature_names_in_", None)
-        if not inverse and (names is not None or hasattr(X, "columns")):
+        if not inverse and (hasattr(self, "feature_names_in_") or hasattr(X, "columns")):
             validate_data(self, X, reset=False, skip_check_array=True)
-        x = inputs.table(X)
+        x = inputs.table(X, self._reads_sparse and not inverse)
         expected = self._n_features_out if inverse else self.n_features_in_
         if x.shape[1] != expected:
             raise ValueError(
                 f"X has {x.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{expected} features as input."
             )
+        return x
+
+    def _apply(self, function: Callable[..., Any], X: Any, inverse: bool = False) -> AnyArray:
+        x = self._checked(X, inverse)
+        names = None if inverse else getattr(self, "feature_names_in_", None)
         table = placement.resized(x, 1, self._input_width(self.model_, inverse))
         result = self._evaluate(function, table, inverse)
         if isinstance(result, jax.core.Tracer):
             return result
         if looks_wrong(result) and (reason := unusable_rows(x, result, names, self._gaps())):
             raise ValueError(reason)
+        if hasattr(X, "nse"):
+            with placement.precision(result.dtype):
+                return jax.device_put(result, X.data.sharding)
         return result if isinstance(X, jax.Array) else np.require(result, requirements="W")
 
     def transform(self, X: Any) -> AnyArray:
@@ -218,6 +271,7 @@ class Estimator(TransformerMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = self._reads_sparse
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
@@ -239,4 +293,4 @@ class Density(Estimator):
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
-        return float(np.asarray(self.score_samples(X)).mean(dtype=np.float64))
+        return float(placement.to_numpy(self.score_samples(X)).mean(dtype=np.float64))

@@ -5,8 +5,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin, ClassNamePrefixFeaturesOutMixin
+from sklearn.metrics import accuracy_score
 
-from jdimred._runtime.placement import AnyArray, precision
+from jdimred._runtime.placement import AnyArray, precision, to_numpy
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Estimator
@@ -14,7 +15,7 @@ from jdimred.estimators._support.base import Estimator
 
 def decode(codes: AnyArray, classes: np.ndarray) -> AnyArray:
     """The labels of class codes: on the device if the codes are and JAX can hold the labels."""
-    labels = classes[np.asarray(codes)]
+    labels = classes[to_numpy(codes)]
     if not isinstance(codes, jax.Array) or classes.dtype.kind not in "fiub":
         return labels
     narrow = jax.dtypes.canonicalize_dtype(classes.dtype)
@@ -84,4 +85,6 @@ class Discriminant(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of `predict`."""
-        return super().score(X, inputs.as_array(y), inputs.as_array(sample_weight))
+        predicted = to_numpy(self.predict(X))
+        weights = inputs.weights(sample_weight, predicted.shape)
+        return accuracy_score(inputs.labels(y, len(predicted)), predicted, sample_weight=weights)

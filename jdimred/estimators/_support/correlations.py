@@ -10,7 +10,8 @@ import numpy as np
 from jdimred._numerics import hardware
 from jdimred._numerics.rows import as_rows
 from jdimred._runtime import single
-from jdimred._runtime.placement import FLOAT64
+from jdimred._runtime.memory import Need
+from jdimred._runtime.placement import FLOAT64, to_host
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, correlation, diagnostics
 from jdimred.estimators._support import inputs, messages
@@ -20,8 +21,7 @@ _LEAST_NAMED_WEIGHT = 0.3
 
 
 def _present(data: Dataset) -> np.ndarray:
-    x = np.asarray(data.x, np.float64)
-    return x if data.weights is None else x[data.weights != 0]
+    return data.present().astype(np.float64)
 
 
 def _varies(x: np.ndarray) -> np.ndarray:
@@ -62,6 +62,11 @@ class OnCorrelations(Estimator):
     def _is_pairwise_complete(self) -> bool:
         return inputs.choice("missing", self.missing, (None, "pairwise")) is not None
 
+    def _need(self, job: Job) -> Need:
+        size = job.shape[1]
+        what = f"the {size:,} x {size:,} correlation matrix"
+        return Need(3 * size**2, what, "Use fewer columns.")
+
     def _gaps(self) -> str | None:
         return None if self.missing else "For gaps, missing='pairwise' uses every cell there is. "
 
@@ -86,8 +91,10 @@ class OnCorrelations(Estimator):
 
     def _correlation(self, data: Dataset) -> correlation.Correlation:
         """The correlations of ``data`` once more, to explain what is wrong with them."""
+        if data.moments is not None:
+            return single.derive(correlation.fit_moments, data.moments)
         with warnings.catch_warnings(action="ignore"):
-            return Correlations(self.missing).fit(np.asarray(data.x), None, data.weights).model_
+            return to_host(Correlations(self.missing).fit(data.x, None, data.weights).model_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jdimred._runtime import batches
+from jdimred._runtime import batches, memory
 from jdimred._runtime.batches import Batch
 from jdimred._runtime.single import Job
 from jdimred.core import FATAL
@@ -60,17 +60,18 @@ def fit_groups(
     pending = _plan(template, members, n_classes) if members.usable.size else []
     while pending:
         job, served = pending.pop()
+        like = batches.like_member(members.xs, served[0])
+        memory.require(template._need(job), job.dtype(like))
         models = batches.fit(job, batch, served)
         statuses = np.asarray(models.status)
         done = statuses == 0
-        dtype = job.dtype(batches.like_member(members.xs, served[0]))
         for status in np.unique(statuses[~done]).tolist():
             places = np.flatnonzero(statuses == status)
-            if status & FATAL:
+            if again := template._retry(job, status, like):
+                pending.append((again, served[places]))
+            elif status & FATAL:
                 for index in served[places].tolist():
                     members.errors[index] = template._failure(status, batch[index], names)
-            elif stricter := template._stricter(job, status, dtype):
-                pending.append((stricter, served[places]))
             else:
                 done[places] = True
                 # Only the first member's text is ever shown.

@@ -6,12 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 from sklearn.utils import check_array, check_random_state, column_or_1d
 
-from jdimred._runtime.placement import FLOAT64, AnyArray, precision
+from jdimred._runtime.placement import FLOAT64, AnyArray, precision, result_dtype, to_numpy
 
 _DLPACK_HOST_MEMORY = (1, 3)
 _LARGEST_COUNTED_LABEL = 1 << 16
+_MOST_CELLS_MADE_DENSE = 1 << 18
+_NOT_A_TABLE = (
+    "Expected a non-empty 2D array of real numbers, got shape {0.shape} and dtype {0.dtype}."
+)
 
 
 def as_array(value: Any) -> Any:
@@ -37,15 +42,54 @@ def _text_columns(frame: Any) -> list[str]:
     return [str(frame.columns[at]) for at in doubtful if not is_numeric(frame.iloc[:, at])]
 
 
-def table(value: Any) -> AnyArray:
-    """A non-empty 2-D array of numbers. Device arrays stay where they are."""
+def is_sparse(value: Any) -> bool:
+    """Whether this is one of SciPy's sparse matrices, or JAX's BCOO or BCSR."""
+    return sparse.issparse(value) or hasattr(value, "nse")
+
+
+def _from_jax(value: Any) -> Any:
+    if value.ndim != 2 or value.n_batch or value.n_dense:
+        raise ValueError("A JAX sparse matrix must have 2 sparse axes and no others.")
+    with precision(value.dtype):
+        entries = value.to_bcoo() if hasattr(value, "to_bcoo") else value
+    data, indices = (
+        np.asarray(entries.data, result_dtype(entries.data)),
+        np.asarray(entries.indices),
+    )
+    # Padding has indices past the end.
+    real = (indices < value.shape).all(axis=1)
+    return sparse.coo_array((data[real], tuple(indices[real].T)), value.shape)
+
+
+def sparse_table(value: Any) -> Any:
+    """A CSR array of floats with no duplicate entries."""
+    x = value if sparse.issparse(value) else _from_jax(value)
+    if x.ndim != 2 or 0 in x.shape or not is_real(x):
+        raise ValueError(_NOT_A_TABLE.format(x))
+    x = sparse.csr_array(x, dtype=result_dtype(x))
+    if not x.has_canonical_format:
+        x = x.copy()
+        x.sum_duplicates()
+    return x
+
+
+def table(value: Any, may_be_sparse: bool = False) -> AnyArray:
+    """A non-empty 2-D array of numbers. Device arrays stay where they are.
+
+    A sparse one stays so, unless it is smaller than a tile.
+    """
+    if is_sparse(value):
+        if not may_be_sparse:
+            raise TypeError(
+                "Sparse data is not supported here. Make it dense with .toarray(), or reduce it "
+                "first with TruncatedSVD."
+            )
+        x = sparse_table(value)
+        return x if x.shape[0] * x.shape[1] > _MOST_CELLS_MADE_DENSE else x.toarray()
     value = as_array(value)
     if isinstance(value, jax.Array):
         if value.ndim != 2 or 0 in value.shape or value.dtype.kind == "c":
-            raise ValueError(
-                "Expected a non-empty 2D array of real numbers, "
-                f"got shape {value.shape} and dtype {value.dtype}."
-            )
+            raise ValueError(_NOT_A_TABLE.format(value))
         return value
     if isinstance(value, np.ndarray) and value.ndim == 2 and value.size and is_real(value):
         return np.asarray(value)
@@ -66,7 +110,7 @@ def weights(value: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     """Weights of this shape. A number stands for all rows."""
     if value is None:
         return None
-    array = np.asarray(as_array(value), np.float64)
+    array = to_numpy(as_array(value)).astype(np.float64, copy=False)
     if array.shape not in ((), shape):
         raise ValueError(f"sample_weight must have shape {shape}, got {array.shape}.")
     return np.broadcast_to(array, shape)
@@ -76,7 +120,7 @@ def labels(value: Any, n_rows: int) -> np.ndarray:
     """One label a row, on the host."""
     if value is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    array = np.asarray(as_array(value))
+    array = to_numpy(as_array(value))
     if array.ndim != 1:
         array = column_or_1d(array, warn=True)
     if len(array) != n_rows:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jdimred._runtime import placement
-from jdimred._runtime.batches import Batch, PerMember
+from jdimred._runtime.batches import Batch, PerMember, like_member
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.base import Estimator, column_names
 
@@ -36,6 +36,10 @@ class Members:
     @property
     def usable(self) -> np.ndarray:
         return np.delete(np.arange(len(self)), list(self.errors))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return placement.result_dtype(like_member(self.xs, self.usable[0]))
 
     def attempt(self, check: Callable[[int], Any]) -> list[Any]:
         """``check(index)`` of each usable member, and None for those that are not or fail it."""
@@ -87,7 +91,9 @@ def read_tables(value: Any) -> Members:
 def per_member(name: str, value: Any, count: int) -> Any:
     """One entry a member: a single vector or number is shared by all."""
     value = inputs.as_array(value)
-    value = np.asarray(value) if hasattr(value, "shape") or np.isscalar(value) else list(value)
+    value = (
+        placement.to_numpy(value) if hasattr(value, "shape") or np.isscalar(value) else list(value)
+    )
     if getattr(value, "ndim", 1) == 0:
         return np.broadcast_to(value, (count,))
     if len(value) and np.ndim(value[0]) == 0:
@@ -145,3 +151,15 @@ def read_batch(
     ):
         labels[index] = part
     return Batch(members.xs, labels, weights), classes
+
+
+def count_present(members: Members, batch: Batch) -> np.ndarray:
+    """The rows of each member that have weight, and 0 for one that is not usable."""
+    counts, usable = np.zeros(len(members), np.int64), members.usable
+    weights = batch.weights
+    counts[usable] = (
+        members.shapes[usable, 0]
+        if weights is None
+        else [np.count_nonzero(weights[i]) for i in usable]
+    )
+    return counts

@@ -1,11 +1,14 @@
 """Status flags as messages that name the cause, the column and the remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.exceptions import ConvergenceWarning
 
-from jdimred._runtime.placement import AnyArray, result_dtype
+from jdimred._runtime.placement import AnyArray, precision, result_dtype, to_numpy
 from jdimred._runtime.single import Dataset
 from jdimred.core import Status
 from jdimred.core.moments import is_coarse
@@ -27,6 +30,33 @@ def columns(indices: Sequence[int] | np.ndarray, names: Names) -> str:
     return ("column " if len(labels) == 1 else "columns ") + listed(labels)
 
 
+def _bad_cells(
+    x: Any, weights: np.ndarray | None, is_bad: Callable[[Any], Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows and which columns have a bad cell, among the present rows."""
+    present = np.ones(x.shape[0], bool) if weights is None else weights != 0
+    if isinstance(x, jax.Array):
+        with precision(x.dtype):
+            bad = is_bad(x) & present[:, None]
+            return to_numpy(bad.any(axis=1)), to_numpy(bad.any(axis=0))
+    rows, affected = np.zeros(x.shape[0], bool), np.zeros(x.shape[1], bool)
+    if issparse(x):
+        entries = x.tocoo()
+        found = is_bad(entries.data) & present[entries.row]
+        rows[entries.row[found]] = affected[entries.col[found]] = True
+        return rows, affected
+    step = max(_SCANNED_CELLS // x.shape[1], 1)
+    for span in (slice(start, start + step) for start in range(0, len(x), step)):
+        bad = is_bad(x[span]) & present[span, None]
+        rows[span] = bad.any(axis=1)
+        affected |= bad.any(axis=0)
+    return rows, affected
+
+
+def rows_with_gaps(x: AnyArray) -> np.ndarray:
+    return _bad_cells(x, None, lambda cells: cells != cells)[0]
+
+
 def non_finite(
     x: AnyArray, weights: np.ndarray | None, names: Names, gaps: str | None = ""
 ) -> str | None:
@@ -34,19 +64,14 @@ def non_finite(
 
     ``gaps`` names the estimator's own way to handle NaN, or is None if NaN is allowed.
     """
-    x, step = np.asarray(x), max(_SCANNED_CELLS // x.shape[1], 1)
-    affected, first_row = np.zeros(x.shape[1], bool), None
-    for start in range(0, len(x), step):
-        part = x[start : start + step]
-        bad = np.isinf(part) if gaps is None else ~np.isfinite(part)
-        if weights is not None:
-            bad[weights[start : start + step] == 0] = False
-        if first_row is None and bad.any():
-            first_row = start + int(bad.any(axis=1).argmax())
-        affected |= bad.any(axis=0)
-    if first_row is None:
+
+    def is_bad(cells: Any) -> Any:
+        return abs(cells) == np.inf if gaps is None else ~(abs(cells) < np.inf)
+
+    rows, affected = _bad_cells(x, weights, is_bad)
+    if not rows.any():
         return None
-    where = f"{columns(np.flatnonzero(affected), names)}, first in row {first_row}"
+    where = f"{columns(np.flatnonzero(affected), names)}, first in row {rows.argmax()}"
     if gaps is None:
         return f"X contains infinity in {where}."
     return (
@@ -55,12 +80,17 @@ def non_finite(
     )
 
 
-def _too_little_weight(data: Dataset) -> str:
+def _too_little_weight(data: Dataset, names: Names) -> str:
     if data.weights is not None and not data.weights.any():
         return "Every sample_weight is zero, so there are no rows to fit."
     need = "more rows than classes" if data.labels is not None else "more than 1 row"
+    if (empty := np.flatnonzero(np.isnan(data.present()).all(axis=0))).size:
+        return f"There are only gaps in {columns(empty, names)}. Drop it."
+    if data.moments is not None:
+        seen = f"{data.moments.counts.sum():g} row(s), counted by weight"
+        return f"The chunks so far hold {seen}, but estimating a variance takes {need}."
     if data.weights is None:
-        return f"X has {len(data.x)} sample(s), but estimating a variance takes {need}."
+        return f"X has {data.x.shape[0]} sample(s), but estimating a variance takes {need}."
     return (
         f"sample_weight sums to {data.weights.sum():g}. Weights are repeat counts, and estimating "
         f"a variance takes {need}: rescale them, for example to sum to the number of rows."
@@ -76,7 +106,7 @@ def failure(status: int, data: Dataset, names: Names, gaps: str | None = "") -> 
     if status & Status.NON_FINITE and (where := non_finite(data.x, data.weights, names, gaps)):
         return where
     if status & Status.TOO_LITTLE_WEIGHT:
-        return _too_little_weight(data)
+        return _too_little_weight(data, names)
     if status & Status.TOO_FEW_CLASSES:
         return "At least 2 classes must have rows and a positive prior, but only one class does."
     if status & Status.BAD_SETTING:
@@ -96,10 +126,10 @@ def cautions(status: int, data: Dataset, names: Names, in_float64: bool) -> list
     """What the user should know of a fit that succeeded with this status."""
     found: list[Caution] = []
     if status & Status.COARSE_COLUMN:
-        x, dtype = np.asarray(data.x), result_dtype(data.x)
-        x = x if data.weights is None else x[data.weights != 0]
-        spread = (x - x[0]).std(axis=0, dtype=np.float64)
-        coarse = np.flatnonzero(is_coarse(x[0], spread / 2, float(np.finfo(dtype).eps)))
+        x, dtype = data.present(), result_dtype(data.x)
+        least = np.fmin.reduce(x)
+        spread = np.nanstd(x - least, axis=0, dtype=np.float64)
+        coarse = np.flatnonzero(is_coarse(least, spread / 2, float(np.finfo(dtype).eps)))
         found.append(
             (
                 UserWarning,

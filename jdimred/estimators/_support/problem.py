@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 from sklearn import model_selection
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
 
 from jdimred.estimators._support import inputs
 
@@ -26,6 +28,7 @@ class Problem:
 
     @staticmethod
     def of(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> "Problem":
+        x = inputs.sparse_table(x) if inputs.is_sparse(x) else x
         table = x if hasattr(x, "iloc") or hasattr(x, "tocsr") else np.asarray(inputs.as_array(x))
         if table.ndim == 0 or table.shape[0] == 0:
             raise ValueError("x has no rows.")
@@ -57,6 +60,16 @@ class Problem:
     @property
     def n_classes(self) -> int:
         return 0 if self.classes is None else len(self.classes)
+
+
+def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any:
+    """A fitted copy. Weights go to every step of a pipeline that takes them."""
+    keywords = {} if weights is None else {"sample_weight": weights}
+    if weights is not None and isinstance(estimator, Pipeline):
+        steps = [(name, step) for name, step in estimator.steps if hasattr(step, "fit")]
+        takers = [name for name, step in steps[:-1] if has_fit_parameter(step, "sample_weight")]
+        keywords = {f"{name}__sample_weight": weights for name in [*takers, steps[-1][0]]}
+    return clone(estimator).fit(x, y, **keywords)
 
 
 def generator(random_state: Any) -> np.random.Generator:

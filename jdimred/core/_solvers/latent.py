@@ -1,0 +1,47 @@
+"""Rows with gaps under the model ``z = L f + e``, with ``f ~ N(0, I)`` and independent noise.
+
+Factor analysis and probabilistic PCA are both this model.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jdimred._numerics.linear.cholesky import invert_small
+from jdimred._numerics.products import inner, matmul
+
+
+class Posterior(NamedTuple):
+    """Each row's factors given its observed cells: mean, covariance, log det of the precision."""
+
+    scores: Array
+    covariance: Array
+    log_determinant: Array
+
+
+def posterior(
+    z: Array, seen: Array, loadings: Array, noise: Array, prior: float = 1.0
+) -> Posterior:
+    """``z`` (n, d) is 0 where not ``seen``. If ``seen`` is one row, all share one covariance."""
+    weighted, count = loadings / noise[:, None], loadings.shape[1]
+    each = (weighted[:, :, None] * loadings[:, None, :]).reshape(-1, count * count)
+    information = matmul(seen.astype(z.dtype), each).reshape(-1, count, count)
+    inverse, log_determinant = jax.vmap(invert_small)(
+        information + prior * jnp.eye(count, dtype=z.dtype)
+    )
+    scores = jnp.sum(inverse * matmul(z, weighted)[:, None, :], axis=2)
+    return Posterior(scores, inverse, log_determinant)
+
+
+def log_likelihood(
+    z: Array, seen: Array, loadings: Array, noise: Array, scale: Array, found: Posterior
+) -> Array:
+    """The log density (n,) of the observed cells, in units ``scale`` times those of ``z``."""
+    constants = math.log(2 * math.pi) + jnp.log(noise) + 2 * jnp.log(scale)
+    residuals = jnp.where(seen, z - inner(found.scores, loadings), 0)
+    # As products: JAX 0.10.2 on a CPU gets the fused sum wrong for some shapes.
+    cells = matmul(residuals**2, 1 / noise) + matmul(seen.astype(z.dtype), constants)
+    return -(cells + jnp.sum(found.scores**2, axis=1) + found.log_determinant) / 2

@@ -1,0 +1,203 @@
+"""Kernel PCA: the principal axes in the feature space of a kernel.
+
+Reference: Schoelkopf, Smola and Mueller, Neural Computation 10 (1998), 1299-1319.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import eigen
+from jdimred._numerics.linear import cholesky, lapack
+from jdimred._numerics.products import inner, matmul, with_diagonal
+from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
+from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core import moments
+from jdimred.core._model import location, model
+from jdimred.core._solvers import kernels, spectrum
+from jdimred.core._solvers.kernels import Kernel, KernelFunction
+
+# An eigenvalue this many times its error has about three digits.
+_RESOLVED = 512
+
+
+@model
+class KernelPCAModel:
+    """Axes over m basis rows: the training rows or the landmarks. Those past ``rank`` are zero.
+
+    The scores are ``(kernel(x, basis) - kernel_means) @ dual_coef``.
+
+    Attributes
+    ----------
+    kernel : Kernel
+    origin : (d,)
+    basis : (m, d)
+        Prepared for the kernel. It has no columns if the kernel is precomputed.
+    kernel_means : (m,)
+    dual_coef : (m, k)
+    eigenvalues : (k,)
+        The sums of the squared training scores.
+    eigenvectors : (m, k)
+        The scores of the basis rows over the roots of those. The largest of each is positive.
+    n_basis : int
+        The basis rows up to the last that is present.
+    rank, status : int
+    """
+
+    kernel: Kernel
+    origin: Array = location()
+    basis: Array
+    kernel_means: Array
+    dual_coef: Array
+    eigenvalues: Array
+    eigenvectors: Array
+    n_basis: Array
+    rank: Array
+    status: Array
+
+    @property
+    def gamma(self) -> Array:
+        return self.kernel.gamma
+
+
+class _Solution(NamedTuple):
+    """Axes as rows of dual coefficients, the basis rows' scores, and the error of the values."""
+
+    basis: Array
+    present: Array
+    kernel_means: Array
+    values: Array
+    dual: Array
+    scores: Array
+    errors: Array
+    status: Array
+
+
+def _centred_times(panels: list[Array], weights: Array, block: Array) -> Array:
+    """``block`` times the centred kernel, whose rows and columns carry the weights' roots."""
+    shares, roots = weights / jnp.sum(weights), root(weights)
+    block = block * roots
+    images = kernels.panels_times(panels, block - jnp.sum(block, axis=1, keepdims=True) * shares)
+    return (images - matmul(images, shares)[:, None]) * roots
+
+
+@partial(jax.jit, static_argnames="count")
+def _exact(kernel: Kernel, origin: Array, tile: Tile, count: int) -> _Solution:
+    weights, size = tile.weights, len(tile.weights)
+    basis, panels, status = kernels.panels(kernel, origin, tile)
+    operator = Partial(_centred_times, panels, weights)
+    fixed, block = lax.stop_gradient(operator), eigen.krylov_block_size(count)
+    if size >= 24 * block:
+        guess, tolerance = jnp.zeros((block, size), weights.dtype), eps(weights.dtype) ** 0.5
+        pairs, unfinished = eigen.krylov_eigenpairs(fixed, guess, count, tolerance)
+        status |= flag(unfinished, Status.NOT_CONVERGED)
+    else:
+        pairs = eigen.leading_eigenpairs(fixed(jnp.eye(size, dtype=weights.dtype)), count)
+    values, vectors = eigen.differentiable(operator, pairs)
+    shares = weights / jnp.sum(weights)
+    dual = vectors * root(weights) * reciprocal(root(values))[:, None]
+    dual = dual - jnp.sum(dual, axis=1, keepdims=True) * shares
+    kernel_means = kernels.panels_times(panels, shares[None])[0]
+    scores = vectors * reciprocal(root(weights)) * root(values)[:, None]
+    diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
+    # The entries round independently, so their errors add up as a root of the rows.
+    rounding = (
+        matmul(jnp.abs(diagonal), weights) * jnp.sum(weights != 0, dtype=shares.dtype) ** -0.5
+    )
+    errors = eps(weights.dtype) * jnp.full_like(values, 2 * rounding + 4 * values[0])
+    return _Solution(basis, weights != 0, kernel_means, values, dual, scores, errors, status)
+
+
+@partial(jax.jit, static_argnames="count")
+def _in_span(basis: Array, own: Array, features: moments.Moments, count: int) -> _Solution:
+    """Solve ``scatter a = value own a``, since an axis ``a`` has the squared norm ``a' own a``."""
+    ridge = cholesky.least_ridge(own.dtype) * jnp.trace(own)
+    factor = lapack.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
+    scatter, kernel_means = features.scatter, features.means[0]
+    whitened = lapack.forward(factor, lapack.forward(factor, scatter).T)
+    values, vectors = eigen.leading_eigenpairs((whitened + whitened.T) / 2, count)
+    dual = lapack.backward(factor, vectors)
+    rounding = eps(own.dtype) * (matmul(dual**2, jnp.diagonal(scatter)) + 4 * values[0])
+    # To first order, this is the share of each axis's variance that the ridge cost.
+    cost = ridge * jnp.sum(dual**2, axis=1)
+    status = flag(jnp.isnan(factor[-1, -1]), Status.NOT_POSITIVE_DEFINITE)
+    status = unless_fatal(features.status, status | flag(cost > 3e-3, Status.UNRESOLVED))
+    scores, present = inner(dual, own - kernel_means), jnp.ones(len(own), bool)
+    return _Solution(basis, present, kernel_means, values, dual, scores, rounding, status)
+
+
+@jax.jit
+def _finish(
+    kernel: Kernel, origin: Array, columns: moments.Moments, found: _Solution, status: Array
+) -> KernelPCAModel:
+    # Centring costs a dimension, and the linear kernel has no more than the columns.
+    most = jnp.sum(found.present) - (jnp.sum(found.present) >= columns.counts[0])
+    most = jnp.minimum(most, len(origin)) if kernel.form == "linear" else most
+    wanted = jnp.arange(len(found.values)) < most
+    kept = jnp.cumsum(~(wanted & (found.values > 4 * found.errors))) == 0
+    status = moments.freedom(columns.counts, status, 1)[1]
+    status = unless_fatal(status, flag(~jnp.isfinite(found.kernel_means), Status.OUT_OF_RANGE))
+    unresolved = flag(wanted & (found.values < _RESOLVED * found.errors), Status.UNRESOLVED)
+    status = unless_fatal(status, found.status | unresolved)
+    values = jnp.where(kept, found.values, 0)
+    scores, dual = (jnp.where(kept[:, None], part, 0) for part in (found.scores, found.dual))
+    sign = eigen.signs(scores, columns.data_eps)
+    fitted = KernelPCAModel(
+        kernel=kernel,
+        origin=origin,
+        basis=found.basis,
+        kernel_means=found.kernel_means,
+        dual_coef=dual.T * sign,
+        eigenvalues=values,
+        eigenvectors=scores.T * sign * reciprocal(root(values)),
+        n_basis=jnp.max(found.present * jnp.arange(1, len(found.present) + 1, dtype=jnp.int32)),
+        rank=jnp.sum(kept, dtype=jnp.int32),
+        status=status,
+    )
+    return spoil(fitted, status)
+
+
+@partial(jax.jit, static_argnames=("n_components", "kernel", "degree", "n_landmarks", "dtype"))
+def fit(
+    x: ArrayLike | Rows,
+    *,
+    n_components: int | None = None,
+    weights: ArrayLike | None = None,
+    kernel: str | KernelFunction = "rbf",
+    gamma: ArrayLike | None = None,
+    degree: int = 3,
+    coef0: ArrayLike = 1.0,
+    n_landmarks: int | None = None,
+    key: Array | None = None,
+    dtype: DTypeLike | None = None,
+) -> KernelPCAModel:
+    """Find the principal axes of ``x`` (n, d) in a kernel's feature space.
+
+    ``n_components`` is by default one for each basis row. The other settings are those of
+    `jdimred.core.gda.fit`.
+    """
+    rows, n_landmarks = kernels.plan(as_rows(x, None, weights, dtype), kernel, degree, n_landmarks)
+    count = spectrum.count_axes(n_components, n_landmarks or rows.n_rows)
+    columns = moments.accumulate(rows, diagonal=True)
+    configured, origin, status = kernels.configure(columns, kernel, gamma, degree, coef0)
+    if n_landmarks is None:
+        found = _exact(configured, origin, Tile(rows.whole(), rows.weights, rows.labels), count)
+    else:
+        counts, first, _ = moments.census(rows.weights, rows.labels, 1)
+        landmarks = rows.sample(n_landmarks, key)
+        summary = kernels.summarise(configured, origin, rows, landmarks, first, counts, status)
+        found = _in_span(*summary, count)
+    return _finish(configured, origin, columns, found, status)
+
+
+@jax.jit
+def transform(model: KernelPCAModel, x: ArrayLike) -> Array:
+    """The scores (n, k) of rows, or of their kernel with the training rows."""
+    scores = partial(kernels.scores, model)
+    return map_rows(scores, as_table(x, model.origin.shape[0]), len(model.basis))

@@ -1,0 +1,161 @@
+"""Truncated singular value decomposition: ``X ~ U S V'``, with no centring.
+
+``X V V'`` is the best approximation of that rank (Eckart and Young, 1936).
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import eigen
+from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.rows import Rows, as_rows, as_table, map_rows
+from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, root
+from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred.core._model import model
+from jdimred.core._solvers import spectrum
+from jdimred.core.moments import Moments, accumulate, freedom
+
+
+@model
+class SVDModel:
+    """Right singular vectors, by falling singular value. Those past ``rank`` are zero.
+
+    Attributes
+    ----------
+    components : (k, d)
+        ``V'``: orthonormal rows, each with its largest entry positive.
+    singular_values : (k,)
+    explained_variance, explained_variance_ratio : (k,)
+        The variance of each score, dividing by n, and its share of the columns' variance.
+        These need not fall: the first axis often follows the mean.
+    n_samples : float
+    rank, status : int
+    """
+
+    components: Array
+    singular_values: Array
+    explained_variance: Array
+    explained_variance_ratio: Array
+    n_samples: Array
+    rank: Array
+    status: Array
+
+
+@jax.jit
+def _frames(moments: Moments) -> tuple[spectrum.Frame, spectrum.Frame]:
+    """The rows in one unit: as they are, and centred."""
+    unit = jnp.where(moments.scaled_squares > 0, moments.unit, 0)
+    common = power_of_two(jnp.max(jnp.maximum(unit, jnp.abs(moments.means[0]))))
+    zero, one = jnp.zeros_like(moments.means), jnp.ones_like(unit)
+    return spectrum.Frame(zero, common * one, zero, one), spectrum.Frame.of(moments, unit / common)
+
+
+@partial(jax.jit, static_argnames="count")
+def _by_covariance(moments: Moments, count: int) -> eigen.Eigenpairs:
+    plain, centred = _frames(moments)
+    mean = moments.means[0] / plain.unit
+    scatter = moments.scaled_scatter * centred.factor * centred.factor[:, None]
+    return eigen.leading_eigenpairs(scatter + moments.counts[0] * mean * mean[:, None], count)
+
+
+@partial(jax.jit, static_argnames="power")
+def _finish(
+    moments: Moments,
+    pairs: eigen.Eigenpairs,
+    squares: Array,
+    n_present: ArrayLike,
+    variance_fraction: ArrayLike | None,
+    unfinished: ArrayLike,
+    power: int,
+) -> SVDModel:
+    (values, axes), (plain, centred) = pairs, _frames(moments)
+    dtype, common = values.dtype, plain.unit[0]
+    n_samples, status = freedom(moments.counts, moments.status, 0)
+    total = jnp.sum(moments.scaled_squares * centred.factor**2)
+    n_columns = jnp.sum((moments.scaled_squares > 0) | (moments.means[0] != 0))
+    wanted = jnp.arange(len(values)) < jnp.minimum(n_present, n_columns)
+    if variance_fraction is not None:
+        within, flags = spectrum.within_fraction(squares, total, variance_fraction)
+        wanted, status = wanted & within.at[0].set(True), status | flags
+    noise = max((16 * eps(dtype)) ** power, moments.data_eps**2)
+    kept = wanted & (values > noise * values[0])
+    unresolved = wanted & (values < resolution(dtype) ** power * values[0])
+    values, squares = (jnp.where(kept, part, 0) for part in (values, squares))
+    axes = jnp.where(kept[:, None], axes, 0)
+    variance = squares / n_samples * common * common
+    status = unless_fatal(
+        status,
+        flag(~jnp.isfinite(variance), Status.OUT_OF_RANGE)
+        | flag(unresolved, Status.UNRESOLVED)
+        | flag(unfinished, Status.NOT_CONVERGED),
+    )
+    fitted = SVDModel(
+        components=axes * eigen.signs(axes, moments.data_eps)[:, None],
+        singular_values=root(values) * common,
+        explained_variance=variance,
+        explained_variance_ratio=squares * reciprocal(total),
+        n_samples=n_samples,
+        rank=jnp.sum(kept, dtype=jnp.int32),
+        status=status,
+    )
+    return spoil(fitted, status)
+
+
+@partial(jax.jit, static_argnames=("n_components", "solver", "dtype"))
+def fit(
+    x: ArrayLike | Rows,
+    *,
+    n_components: int | None = None,
+    variance_fraction: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    solver: str = "auto",
+    tol: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> SVDModel:
+    """Find the leading singular values and vectors of ``x`` (n, d).
+
+    The settings are those of `jdimred.core.pca.fit`.
+    """
+    rows = as_rows(x, None, weights, dtype)
+    count = spectrum.count_axes(n_components, min(rows.n_rows, rows.n_features))
+    solver = spectrum.solver_for(rows, count, solver)
+    moments = accumulate(rows, diagonal=solver != "covariance")
+    plain, centred = _frames(moments)
+    unfinished: Array | bool = False
+    if solver == "covariance":
+        pairs = _by_covariance(moments, count)
+    else:
+        pairs, unfinished = spectrum.from_rows(rows, plain, count, solver, tol)
+    # Taking the mean's part off the eigenvalues would cancel for an axis that follows the mean.
+    squares = spectrum.squares_along(rows, centred, pairs.vectors)
+    power = 2 if solver == "svd" else 1
+    return _finish(moments, pairs, squares, rows.n_present, variance_fraction, unfinished, power)
+
+
+@jax.jit
+def projection(model: SVDModel) -> tuple[Array, Array]:
+    """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
+    return jnp.zeros_like(model.components[0]), model.components
+
+
+@jax.jit
+def transform(model: SVDModel, x: ArrayLike) -> Array:
+    """The scores ``X V`` (n, k), which for the training rows are ``U S``."""
+    axes = model.components
+    return map_rows(lambda tile: inner(tile, axes), as_table(x, axes.shape[1]))
+
+
+@jax.jit
+def left_vectors(model: SVDModel, x: ArrayLike) -> Array:
+    """``X V inv(S)`` (n, k), which for the training rows is ``U``."""
+    return transform(model, x) * reciprocal(model.singular_values)
+
+
+@jax.jit
+def inverse_transform(model: SVDModel, z: ArrayLike) -> Array:
+    """``z V'`` (n, d). Of the training scores, this is the best approximation of rank k."""
+    return matmul(as_table(z, model.components.shape[0]), model.components)

@@ -1,0 +1,160 @@
+"""What a stream remembers of its chunks, for one dataset or a stack of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdimred._numerics import hardware
+from jdimred._numerics.rows import as_rows
+from jdimred._runtime import buckets, calls, placement
+from jdimred._runtime.memory import Need
+from jdimred._runtime.placement import FLOAT64
+from jdimred._runtime.single import Dataset, Job
+from jdimred.core import columns, factor, moments
+from jdimred.core.columns import Columns
+from jdimred.core.moments import Moments
+from jdimred.estimators._support import inputs
+from jdimred.estimators._support.base import Estimator, Schema
+
+_ONLY_FOR_ROWS = ("n_classes", "solver", "pairwise", "missing", "skip_nan", "dtype")
+_FINE_FROM_CELLS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Moments in float64, on the host, and the number of present rows behind them.
+
+    ``closed`` says that the user has named all classes.
+    """
+
+    summary: Moments | Columns
+    n_rows: np.ndarray
+    schema: Schema
+    closed: bool = False
+
+
+def from_moments(module: Any, summary: Moments | Columns, settings: calls.Settings) -> Any:
+    """``module.fit_moments``, given the settings of ``module.fit``."""
+    dropped = _ONLY_FOR_ROWS if module is factor else (*_ONLY_FOR_ROWS, "tol")
+    return module.fit_moments(summary, **{k: v for k, v in settings.items() if k not in dropped})
+
+
+def _class_moments(x: Any, y: Any, *, n_classes: int, weights: Any = None, dtype: Any) -> Moments:
+    return moments.accumulate(as_rows(x, y, weights, dtype), n_classes)
+
+
+class Summariser(Estimator):
+    """Reads a chunk as ``fit`` reads a table, but keeps only its moments.
+
+    They are computed in float64: a stream cannot go back to its rows when float32 falls short.
+    """
+
+    _reads_sparse = True
+    _needs_rows = False
+
+    def __init__(self, supervised: bool, by_column: bool):
+        self._supervised, self._by_column = supervised, by_column
+
+    def _job(self, n_rows: int, n_features: int, n_classes: int, steps: int | None = 1) -> Job:
+        if steps is not None:
+            # Chunks mostly have one size, so they can afford buckets that pad less.
+            large = n_rows * n_features > _FINE_FROM_CELLS
+            n_rows = buckets.round_up(n_rows, 8) if large else buckets.for_rows(n_rows, n_features)
+        settings: calls.Settings = {"dtype": FLOAT64 if hardware.has_float64() else None}
+        if self._by_column:
+            return Job(columns.fit, settings, (n_rows, n_features))
+        if self._supervised:
+            return Job(
+                _class_moments, settings | {"n_classes": n_classes or 1}, (n_rows, n_features)
+            )
+        return Job(moments.fit, settings, (n_rows, n_features))
+
+    def _need(self, job: Job) -> Need:
+        size = 0 if self._by_column else job.shape[1]
+        what = f"the {size:,} x {size:,} scatter of a stream"
+        return Need(3 * size**2, what, "Call fit on all rows; they may be a memory map.")
+
+    def _gaps(self) -> str | None:
+        return None if self._by_column else ""
+
+    def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        return n_features
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """The context of work on a stream's moments: the CPU, if the device has no float64."""
+    device = nullcontext() if hardware.has_float64() else jax.default_device(jax.devices("cpu")[0])
+    with placement.precision(FLOAT64), device:
+        yield
+
+
+def _widened(summary: Moments, *, places: jax.Array, size: int) -> Moments:
+    """The moments with their classes moved to ``places`` among ``size``."""
+
+    def moved(values: jax.Array) -> jax.Array:
+        empty = jnp.zeros((size, *values.shape[1:]), values.dtype)
+        return empty.at[places].set(values[: len(places)])
+
+    names = ("counts", "means", "mean_residuals")
+    return replace(summary, **{name: moved(getattr(summary, name)) for name in names})  # type: ignore[arg-type]
+
+
+def with_classes(stream: Stream, classes: np.ndarray) -> Stream:
+    """The stream with room for ``classes``, which hold its own."""
+    own = stream.schema.classes
+    assert own is not None
+    if len(own) == len(classes):
+        return stream
+    settings = {"places": np.searchsorted(classes, own), "size": len(classes)}
+    with in_float64():
+        wider = calls.call(
+            _widened, stream.summary, settings=settings, stacked=bool(stream.n_rows.ndim)
+        )
+    schema = replace(stream.schema, classes=classes)
+    return replace(stream, summary=placement.to_host(wider), schema=schema)
+
+
+def all_classes(known: np.ndarray, found: np.ndarray, closed: bool) -> np.ndarray:
+    both = [part for part in (known, found) if len(part)] or [known]
+    if len({part.dtype.kind in "US" for part in both}) > 1:
+        both = [part.astype(object) for part in both]
+    classes = inputs.encode(np.concatenate(both), None)[0]
+    if closed and len(classes) > len(known):
+        extra = [label for label in classes.tolist() if label not in known.tolist()]
+        raise ValueError(f"y has the labels {extra}, which are not among the given classes.")
+    return classes
+
+
+def joined(old: Stream | None, new: Stream) -> Stream:
+    """The stream of the rows of both."""
+    new = replace(new, summary=placement.cast(placement.to_host(new.summary), FLOAT64))
+    if old is None:
+        return new
+    if old.schema.classes is not None and new.schema.classes is not None:
+        classes = all_classes(old.schema.classes, new.schema.classes, old.closed)
+        old, new = with_classes(old, classes), with_classes(new, classes)
+    merge = columns.merge if isinstance(new.summary, Columns) else moments.merge
+    with in_float64():
+        summary = calls.call(merge, old.summary, new.summary, stacked=bool(new.n_rows.ndim))
+    schema = replace(old.schema, dtype=np.promote_types(old.schema.dtype, new.schema.dtype))
+    return Stream(
+        placement.to_host(summary), np.asarray(old.n_rows + new.n_rows), schema, old.closed
+    )
+
+
+def stand_in(summary: Moments | Columns, dtype: np.dtype) -> Dataset:
+    """Two rows with the stream's means and spreads, from which messages can name columns."""
+    with in_float64(), np.errstate(all="ignore"):
+        found = summary if isinstance(summary, Columns) else columns.of_moments(summary)
+        counts, spread = np.asarray(found.counts), np.asarray(found.spread(found.counts))
+        x = (np.asarray(found.means) + spread * [[-1], [1]]).astype(dtype)
+    labels = (
+        np.zeros(2, np.int32) if isinstance(summary, Moments) and len(summary.counts) > 1 else None
+    )
+    return Dataset(x, labels, np.full(2, counts.max() / 2), summary)
