@@ -87,25 +87,25 @@ def _as_columns(scores, y):
     return scores if scores.ndim > y.ndim else np.stack([0 * scores, scores], axis=-1)
 
 
-def _make(path, *arguments, **settings):
+def construct(path, *arguments, **settings):
     module, name = path.rsplit(".", 1)
     return getattr(importlib.import_module(module), name)(*arguments, **settings)
 
 
-def _fit(path, **settings):
-    return lambda x, y: _make(path, **settings).fit(x, y)
+def fitting(path, **settings):
+    return lambda x, y: construct(path, **settings).fit(x, y)
 
 
 def _fit_each(path, **settings):
-    return lambda xs, ys: [_fit(path, **settings)(x, y) for x, y in zip(xs, ys, strict=True)]
+    return lambda xs, ys: [fitting(path, **settings)(x, y) for x, y in zip(xs, ys, strict=True)]
 
 
 def _fit_batch(path, **settings):
-    return lambda xs, ys: _make("jdimred.Batched", _make(path, **settings)).fit(xs, ys)
+    return lambda xs, ys: construct("jdimred.Batched", construct(path, **settings)).fit(xs, ys)
 
 
 def _pipeline(*steps):
-    return _make("sklearn.pipeline.make_pipeline", *steps)
+    return construct("sklearn.pipeline.make_pipeline", *steps)
 
 
 def _variances(model, x, x_test):
@@ -152,16 +152,18 @@ _PCA_SETTINGS = {
 
 
 def pca(gpu, count=10):
-    found = [Contender(OURS, OURS, _fit("jdimred.PCA", n_components=count), _variances)]
+    found = [Contender(OURS, OURS, fitting("jdimred.PCA", n_components=count), _variances)]
     found += _handwritten(gpu, "covariance", _pca_by_covariance, count=count)
     for rounds in (4, 6):
         settings = {"count": count, "extra": 22, "rounds": rounds}
         found += _handwritten(gpu, f"randomized, {rounds} rounds", _pca_randomized, **settings)
     for label, settings in _PCA_SETTINGS.items():
-        run = _fit(_SK_PCA, n_components=count, random_state=0, **settings)
+        run = fitting(_SK_PCA, n_components=count, random_state=0, **settings)
         found.append(Contender(f"scikit-learn {label}", "peers", run, _variances))
     if HAS_INTELEX:
-        run = _fit("sklearnex.decomposition.PCA", n_components=count, svd_solver="covariance_eigh")
+        run = fitting(
+            "sklearnex.decomposition.PCA", n_components=count, svd_solver="covariance_eigh"
+        )
         found.append(Contender("intelex", "peers", run, _variances))
     return found
 
@@ -169,12 +171,14 @@ def pca(gpu, count=10):
 def lda(gpu, n_classes, scaled=False):
     def peer(solver):
         steps = (
-            [_make("sklearn.preprocessing.StandardScaler")] if scaled and solver != "svd" else []
+            [construct("sklearn.preprocessing.StandardScaler")]
+            if scaled and solver != "svd"
+            else []
         )
-        return _pipeline(*steps, _make(_SK_LDA, solver=solver))
+        return _pipeline(*steps, construct(_SK_LDA, solver=solver))
 
     return [
-        Contender(OURS, OURS, _fit("jdimred.LDA"), _decisions),
+        Contender(OURS, OURS, fitting("jdimred.LDA"), _decisions),
         *_handwritten(gpu, "Cholesky", by_hand.lda, _linear, n_classes=n_classes),
         *(
             Contender(f"scikit-learn {s}", "peers", lambda x, y, s=s: peer(s).fit(x, y), _decisions)
@@ -221,7 +225,7 @@ def _kernel_scores(x, x_test):
 
 def gda(gpu, n_classes=5):
     def kernel_ridge(x, y):
-        model = _make("sklearn.kernel_ridge.KernelRidge", alpha=0.1, kernel="rbf", gamma=_GAMMA)
+        model = construct("sklearn.kernel_ridge.KernelRidge", alpha=0.1, kernel="rbf", gamma=_GAMMA)
         return model.fit(x, np.eye(n_classes, dtype=x.dtype)[y])
 
     def scores(dual, x, x_test):
@@ -229,7 +233,7 @@ def gda(gpu, n_classes=5):
 
     settings = {"n_classes": n_classes, "gamma": _GAMMA}
     return [
-        Contender(OURS, OURS, _fit("jdimred.GDA"), _decisions),
+        Contender(OURS, OURS, fitting("jdimred.GDA"), _decisions),
         *_handwritten(gpu, "kernel ridge", by_hand.kernel_ridge, scores, **settings),
         Contender("scikit-learn KernelRidge", "peers", kernel_ridge, lambda m, _, x: m.predict(x)),
     ]
@@ -238,15 +242,15 @@ def gda(gpu, n_classes=5):
 def gda_landmarks(gpu, n_classes=5, n_landmarks=1000):
     def peer(solver):
         path = "sklearn.kernel_approximation.Nystroem"
-        features = _make(path, gamma=_GAMMA, n_components=n_landmarks, random_state=0)
-        return _pipeline(features, _make(_SK_LDA, solver=solver))
+        features = construct(path, gamma=_GAMMA, n_components=n_landmarks, random_state=0)
+        return _pipeline(features, construct(_SK_LDA, solver=solver))
 
     def scores(result, x, x_test):
         return _linear(result, x, _kernel_scores(x[:n_landmarks], x_test))
 
     settings = {"n_classes": n_classes, "gamma": _GAMMA, "n_landmarks": n_landmarks}
     return [
-        Contender(OURS, OURS, _fit("jdimred.GDA", n_landmarks=n_landmarks), _decisions),
+        Contender(OURS, OURS, fitting("jdimred.GDA", n_landmarks=n_landmarks), _decisions),
         *_handwritten(gpu, "Nystroem + LDA", by_hand.nystroem_lda, scores, **settings),
         *(
             Contender(
@@ -270,9 +274,9 @@ def _likelihood_of(model, x, x_test):
 
 
 def factors(gpu, count, batch=False):
-    ours = (_fit_batch if batch else _fit)("jdimred.FactorAnalysis", n_components=count)
+    ours = (_fit_batch if batch else fitting)("jdimred.FactorAnalysis", n_components=count)
     found = [Contender(OURS, OURS, ours, _likelihood_of)]
-    peer = partial(_fit_each if batch else _fit, "sklearn.decomposition.FactorAnalysis")
+    peer = partial(_fit_each if batch else fitting, "sklearn.decomposition.FactorAnalysis")
     # "lapack" takes a full SVD of the table at every step, so only small tables try it.
     for solver in ("lapack", "randomized") if batch else ("randomized",):
         name = f"scikit-learn{' loop' * batch}, {solver}"

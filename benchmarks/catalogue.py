@@ -1,5 +1,5 @@
 """Every case."""
 
-from benchmarks import cases, experiments
+from benchmarks import cases, components, experiments
 
-CASES = cases.CASES + experiments.CASES
+CASES = cases.CASES + components.CASES + experiments.CASES

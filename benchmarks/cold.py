@@ -1,13 +1,13 @@
 """Time one contender in this fresh process, imports and compilation included."""
 
+import pickle
 import sys
 import time
+from pathlib import Path
 
-import numpy as np
 
-
-def main(case_name, contender_name, x_path, y_path):
-    x, y = np.load(x_path), np.load(y_path)
+def main(case_name, contender_name, path):
+    x, y = pickle.loads(Path(path).read_bytes())
     start = time.perf_counter()
     from benchmarks import by_hand
     from benchmarks.catalogue import CASES

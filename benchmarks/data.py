@@ -87,3 +87,19 @@ def springleaf(n_rows=145_231, n_features=1934, seed=0):
         x[start : start + size] = block
         y[start : start + size] = factors @ effect + rng.standard_normal(size) > 1.03
     return x, y
+
+
+def documents(n_rows, n_features, density, n_topics=200, seed=0):
+    """Sparse word counts: each row mixes two topics and common words, all by Zipf's law."""
+    from scipy import sparse
+
+    rng = np.random.default_rng(seed)
+    lengths = rng.poisson(1.01 * density * n_features * rng.gamma(4, 1 / 4, n_rows))
+    rows = np.repeat(np.arange(n_rows, dtype=np.int32), lengths)
+    shares = np.arange(1, n_topics + 1) ** -0.7
+    own = rng.choice(n_topics, (n_rows, 2), p=shares / shares.sum())
+    topics = own[rows, rng.integers(2, size=len(rows))] * (rng.random(len(rows)) > 0.3)
+    ranks = (20 * (n_features / 20 + 1) ** rng.random(len(rows)) - 20).astype(int)
+    words = rng.permuted(np.tile(np.arange(n_features, dtype=np.int32), (n_topics, 1)), axis=1)
+    entries = (np.ones(len(rows), np.float32), (rows, words[topics, ranks]))
+    return sparse.csr_array(entries, (n_rows, n_features)), own[:, 0]

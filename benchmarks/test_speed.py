@@ -1,5 +1,6 @@
 """Time every contender of every case. A test fails on a wrong answer of ours, never on time."""
 
+import pickle
 import subprocess
 import sys
 import time
@@ -70,12 +71,11 @@ def _with_extra_memory(run):
 
 
 def _cold(case, contender, x, y, folder):
-    paths = [folder / "x.npy", folder / "y.npy"]
-    for path, array in zip(paths, (x, y), strict=True):
-        np.save(path, array)
-    command = [sys.executable, "-m", "benchmarks.cold", case.name, contender.name, *paths]
+    path = folder / "table.pickle"
+    path.write_bytes(pickle.dumps((x, y)))
+    command = [sys.executable, "-m", "benchmarks.cold", case.name, contender.name, path]
     done = subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[1])
-    paths[0].unlink()
+    path.unlink()
     return float(done.stdout.split()[-1])
 
 

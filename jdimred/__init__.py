@@ -12,6 +12,8 @@ if TYPE_CHECKING:
         GDA,
         LDA,
         PCA,
+        TSNE,
+        UMAP,
         Batched,
         FactorAnalysis,
         GeneralizedDiscriminantAnalysis,
@@ -21,7 +23,9 @@ if TYPE_CHECKING:
         TruncatedSVD,
         bartlett_sphericity,
         kmo,
+        neighbor_recall,
         parallel_analysis,
+        trustworthiness,
         vif,
     )
     from jdimred.experiments import bootstrap, control_limits, cross_validate, permutation_test
@@ -32,6 +36,8 @@ __all__ = [
     "GDA",
     "LDA",
     "PCA",
+    "TSNE",
+    "UMAP",
     "Batched",
     "FactorAnalysis",
     "GeneralizedDiscriminantAnalysis",
@@ -45,9 +51,11 @@ __all__ = [
     "cross_validate",
     "kmo",
     "load",
+    "neighbor_recall",
     "parallel_analysis",
     "permutation_test",
     "save",
+    "trustworthiness",
     "vif",
 ]
 _PACKAGES = ("core", "io", "plot")

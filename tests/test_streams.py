@@ -12,7 +12,7 @@ from tests.helpers import close, labelled
 
 ESTIMATORS = {"scaler": StandardScaler(), "pca": PCA(), "lda": LDA(), "factor": FactorAnalysis()}
 CHUNKS = (slice(41, 60), slice(0, 1), slice(20, 41), slice(1, 20))
-pytestmark = pytest.mark.filterwarnings("ignore:Heywood")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Heywood")
 
 
 @pytest.fixture(params=ESTIMATORS)

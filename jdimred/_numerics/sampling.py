@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jdimred._numerics.indexing import scrambled
+
 
 def noise(shape: tuple[int, int], dtype: DTypeLike) -> Array:
     """Fixed values in [-1, 1], from an integer hash that compiles far faster than a PRNG."""
-    state = jnp.arange(1, shape[0] * shape[1] + 1, dtype=jnp.uint32)
-    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
-        state = state * jnp.uint32(multiplier)
-        state = state ^ (state >> 15)
+    state = scrambled(jnp.arange(1, shape[0] * shape[1] + 1, dtype=jnp.uint32))
     return ((state >> 9).astype(dtype).reshape(shape) + 0.5) / 2.0**22 - 1
 
 

@@ -16,10 +16,14 @@ from jdimred.core import (
     kernel_pca,
     lda,
     moments,
+    neighbours,
     pca,
+    quality,
     rotation,
     scaler,
     svd,
+    tsne,
+    umap,
 )
 
 __all__ = [
@@ -34,8 +38,12 @@ __all__ = [
     "kernel_pca",
     "lda",
     "moments",
+    "neighbours",
     "pca",
+    "quality",
     "rotation",
     "scaler",
     "svd",
+    "tsne",
+    "umap",
 ]

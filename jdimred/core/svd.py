@@ -17,7 +17,7 @@ from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, 
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred.core._model import model
 from jdimred.core._solvers import spectrum
-from jdimred.core.moments import Moments, accumulate, freedom
+from jdimred.core.moments import Moments, accumulate, freedom, is_coarse
 
 
 @model
@@ -87,9 +87,11 @@ def _finish(
     values, squares = (jnp.where(kept, part, 0) for part in (values, squares))
     axes = jnp.where(kept[:, None], axes, 0)
     variance = squares / n_samples * common * common
+    coarse = is_coarse(moments.means[0], moments.spread(n_samples), moments.data_eps)
     status = unless_fatal(
         status,
         flag(~jnp.isfinite(variance), Status.OUT_OF_RANGE)
+        | flag(coarse, Status.COARSE_COLUMN)
         | flag(unresolved, Status.UNRESOLVED)
         | flag(unfinished, Status.NOT_CONVERGED),
     )

@@ -2,6 +2,7 @@
 
 from jdimred.estimators.batched import Batched
 from jdimred.estimators.diagnostics import bartlett_sphericity, kmo, parallel_analysis, vif
+from jdimred.estimators.embedding import TSNE, UMAP, neighbor_recall, trustworthiness
 from jdimred.estimators.factor import FactorAnalysis
 from jdimred.estimators.gda import GeneralizedDiscriminantAnalysis
 from jdimred.estimators.kernel_pca import KernelPCA

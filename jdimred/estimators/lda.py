@@ -115,9 +115,7 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):  # type: ignore[misc]
             function, replace(model, xbar=0 * identity[0], scalings=identity), scores
         )
 
-    def partial_fit(
-        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
-    ) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add the rows of ``X`` (n, d) and their labels to those seen so far.
 
         The result is that of one fit to all of them, and is solved for when it is first used.

@@ -40,6 +40,10 @@ def column_names(value: Any) -> np.ndarray | None:
     return None
 
 
+def _is_fitted_name(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
+
+
 def looks_wrong(result: AnyArray) -> bool:
     """Whether a result may come from input that is not finite; cheaper than scanning that."""
     with placement.precision(result.dtype), np.errstate(all="ignore"):
@@ -61,6 +65,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     _core: ModuleType
     _supervised = False
+    _takes_labels = False
     _takes_numbers = False
     _fits_alone = False
     _reads_sparse = False
@@ -264,6 +269,14 @@ class Estimator(TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> AnyArray:
         """Project the rows of ``X`` (n, d)."""
         return placement.resized(self._apply(self._core.transform, X), 1, self._n_features_out)
+
+    def __dir__(self) -> list[str]:
+        # scikit-learn reads every attribute here, and some of ours are costly to compute.
+        fitted = self.__sklearn_is_fitted__()
+        names = (name for name in object.__dir__(self) if name != "_n_features_out")
+        return [
+            name for name in names if (fitted if _is_fitted_name(name) else hasattr(self, name))
+        ]
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)

@@ -133,7 +133,7 @@ def read_batch(
 ) -> tuple[Batch, Any]:
     """The batch with its weights and class codes, and the classes of all members together."""
     weights = read_weights(members, sample_weight)
-    if not template._supervised:
+    if not (template._supervised or (template._takes_labels and ys is not None)):
         return Batch(members.xs, None, weights), None
     labels = read_labels(members, ys, weights, template._takes_numbers)
     if isinstance(labels, np.ndarray):

@@ -76,7 +76,7 @@ def non_finite(
         return f"X contains infinity in {where}."
     return (
         f"X contains NaN or infinity in {where}. {gaps}Fill the gaps (sklearn.impute.SimpleImputer "
-        "does), or leave those rows out of a fit with a sample_weight of 0."
+        "does), or leave those rows out."
     )
 
 
