@@ -1,0 +1,155 @@
+"""The training table as bytes: each cell is replaced by the number of its bin."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdimred._numerics.rows import map_rows
+from jdimred._numerics.scales import power_of_two
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core.forest._lists import DROPPED, NOWHERE, indices, take, where_true
+from jdimred.core.moments import census
+
+N_BINS = 256
+_SAMPLE_ROWS = 4096
+# A row is drawn at most `MOST_DRAWS` times, so no sum of weights overflows an int32.
+_TOTAL_TICKS = 2.0**26
+MOST_DRAWS = 15
+_MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 1 << 25, 1 << 20, 1 << 31
+
+
+class Table(NamedTuple):
+    """Binned rows, the present ones first.
+
+    ``ticks`` are the weights as integers, ``tick`` to one. Their sums are exact, so a tree does
+    not depend on the order of additions. A numeric target is ``centre + scale * target``.
+    """
+
+    bins: Array
+    edges: Array
+    n_bins: Array
+    target: Array
+    centre: Array
+    scale: Array
+    ticks: Array
+    tick: Array
+    n_present: Array
+    status: Array
+
+
+def cells(bins: Array, rows: Array, columns: Array) -> Array:
+    return take(bins.ravel(), rows * bins.shape[1] + columns).astype(jnp.int32)
+
+
+def check_size(n_rows: int, n_features: int) -> None:
+    if n_rows > _MOST_ROWS or n_features > _MOST_COLUMNS or n_rows * n_features >= _MOST_CELLS:
+        raise ValueError(
+            f"A forest takes at most {_MOST_ROWS:,} rows, {_MOST_COLUMNS:,} columns and "
+            f"{_MOST_CELLS - 1:,} cells, got {n_rows:,} x {n_features:,}. Fit it to a sample."
+        )
+
+
+def most_rows(wanted: int, n_features: int) -> int:
+    """``wanted``, or as many rows as `check_size` allows."""
+    return min(wanted, _MOST_ROWS, (_MOST_CELLS - 1) // n_features)
+
+
+def _sorted(values: Array) -> Array:
+    """Sort floats as integers, which a CPU does several times faster."""
+    kind = jnp.dtype(f"int{jnp.finfo(values.dtype).bits}")
+
+    def flipped(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(kind).max, bits)
+
+    keys = lax.sort(flipped(lax.bitcast_convert_type(values, kind)), is_stable=False)
+    return lax.bitcast_convert_type(flipped(keys), values.dtype)
+
+
+def _edges(values: Array, count: Array) -> Array:
+    """Where each bin but the first starts, from ``count`` sorted values; infinity if unused.
+
+    Up to 256 distinct values get a bin each. Beyond that the bins are even in the mean of two
+    ranks, among all values and among distinct ones, so that neither a value that fills most of
+    the column nor a long tail of rare ones takes them all.
+    """
+    lower, upper, place = values[:-1], values[1:], indices(len(values) - 1) + 1
+    distinct = jnp.cumsum((lower < upper) & (place < count), dtype=jnp.int32)
+    steps = jnp.maximum(distinct[-1], 1)
+    blend = (distinct * (N_BINS - 1) // steps + place * (N_BINS - 1) // (count - 1)) // 2
+    level = jnp.where(steps < N_BINS, distinct, blend)
+    boundary = (lower < upper) & (place < count)
+    reached = lax.cummax(jnp.where(boundary, level, 0))
+    starts = reached > jnp.pad(reached[:-1], (1, 0))
+    middle = lower / 2 + upper / 2
+    at = jnp.where(starts, jnp.cumsum(starts, dtype=jnp.int32) - 1, NOWHERE)
+    edges = jnp.full(N_BINS - 1, jnp.inf, values.dtype)
+    return edges.at[at].set(jnp.where(middle > lower, middle, upper), **DROPPED)
+
+
+def binned(edges: Array, x: Array) -> Array:
+    """The bins of ``x`` (n, d), by bisection."""
+    first = indices(len(edges)) * (N_BINS - 1) - 1
+
+    def of_tile(tile: Array) -> Array:
+        def halve(found: Array, step: Array) -> tuple[Array, None]:
+            return found + step * (take(edges.ravel(), first + found + step) <= tile), None
+
+        steps = N_BINS >> indices(N_BINS.bit_length())[1:]
+        return lax.scan(halve, jnp.zeros(tile.shape, jnp.int32), steps)[0].astype(jnp.uint8)
+
+    return map_rows(of_tile, x)
+
+
+@partial(jax.jit, static_argnames="n_classes")
+def prepare(x: Array, y: Array, weights: Array, n_classes: int) -> Table:
+    """Bin the rows. ``n_classes`` is 0 for a numeric target."""
+    n_rows, dtype, present = len(x), weights.dtype, weights > 0
+    counts, _, status = census(weights, y, max(n_classes, 1))
+    order, n_present = where_true(present, 0)
+    in_front = indices(n_rows) < n_present
+
+    # The extremes join the sample, so that a rare value at either end can be split off.
+    extremes = [
+        jnp.min(jnp.where(present[:, None], x, jnp.inf), axis=0),
+        jnp.max(jnp.where(present[:, None], x, -jnp.inf), axis=0),
+    ]
+    size = min(n_rows, _SAMPLE_ROWS)
+    count, place = jnp.clip(n_present, 1, size), indices(size)
+    spread = place * (n_present // count) + place * (n_present % count) // count
+    sampled = (place < count)[:, None]
+    sample = take(order, jnp.minimum(spread, n_rows - 1))
+    columns = jnp.concatenate([jnp.stack(extremes), jnp.where(sampled, take(x, sample), jnp.inf)])
+    edges = jax.vmap(_edges, (0, None))(_sorted(columns.T.astype(dtype)), count + 2)
+
+    target = jnp.where(in_front, take(y, order), y[order[0]]).astype(dtype)
+    centre, scale = jnp.zeros((), dtype), jnp.ones((), dtype)
+    if not n_classes:
+        centre = _sorted(jnp.where(sampled[:, 0], take(y, sample), jnp.inf).astype(dtype))
+        centre = centre[count // 2]
+        scale = power_of_two(jnp.max(jnp.abs(target - centre)))
+    tick = power_of_two(jnp.sum(counts)) * (2 / _TOTAL_TICKS)
+    ticks = jnp.where(in_front, jnp.maximum(jnp.round(take(weights, order) / tick), 1), 0)
+
+    gaps = ~jnp.isfinite(x) & present[:, None]
+    status = unless_fatal(status, flag(n_present < 2, Status.TOO_LITTLE_WEIGHT))
+    status = unless_fatal(
+        status, flag(jnp.any(gaps) | ~jnp.isfinite(target).all(), Status.NON_FINITE)
+    )
+    if n_classes:
+        status = unless_fatal(status, flag(jnp.sum(counts > 0) < 2, Status.TOO_FEW_CLASSES))
+    return Table(
+        bins=take(binned(edges, x), order),
+        edges=edges,
+        n_bins=1 + jnp.sum(edges < jnp.inf, axis=1, dtype=jnp.int32),
+        target=((target - centre) / scale).astype(jnp.float32),
+        centre=centre,
+        scale=scale,
+        ticks=ticks.astype(jnp.int32),
+        tick=tick,
+        # Trees of no rows cost nothing.
+        n_present=jnp.where(status == 0, n_present, 0),
+        status=status,
+    )

@@ -1,0 +1,194 @@
+"""LDA and least squares on a subset of the columns, as one problem: ``coef = targets inv(W)``.
+
+W is the correlation matrix within classes. For LDA the targets are the class means. For least
+squares there is one class, y is the last column of the table, and the target is its row of W.
+Neither depends on which other columns are in the subset, so both are computed once.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics.products import matmul
+from jdimred._numerics.rows import ArrayRows, Rows, Tile
+from jdimred._numerics.scales import reciprocal, root
+from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core import moments
+from jdimred.core._solvers import discriminant
+from jdimred.core._targets import rows_with_target
+from jdimred.core.moments import Moments
+
+
+class Linear(NamedTuple):
+    """The problem on one set of training rows, on columns of unit variance within classes.
+
+    ``scale`` standardises a column, and ``spread`` is then its total standard deviation.
+    ``norm`` turns the scatter into W, shrinkage included; the diagonal of W is 1.
+    """
+
+    summary: Moments
+    scale: Array
+    spread: Array
+    norm: Array
+    targets: Array
+    log_priors: Array
+    status: Array
+
+    @property
+    def is_numeric(self) -> bool:
+        return len(self.log_priors) == 1
+
+    @property
+    def candidates(self) -> Array:
+        """Which columns of the table may be chosen."""
+        return jnp.arange(len(self.scale)) < len(self.scale) - self.is_numeric
+
+    def within(self) -> Array:
+        """W, apart from its diagonal."""
+        return self.summary.scaled_scatter * self.norm * self.norm[:, None]
+
+    def standardised(self, tile: Tile) -> Array:
+        """Each row less the mean of its own class."""
+        return moments.deviations(self.summary.means, self.summary.unit, tile) * (
+            self.summary.unit * self.scale
+        )
+
+
+def _products_with(summary: Moments, column: Array, tile: Tile) -> Array:
+    z = moments.deviations(summary.means, summary.unit, tile)
+    return matmul(z[:, column] * tile.weights, z)
+
+
+def scatter_row(summary: Moments, train: Rows | None, column: ArrayLike) -> Array:
+    """One row of the scaled scatter: from the rows, if the moments hold only its diagonal."""
+    if train is None:
+        return summary.scaled_scatter[column]
+    return train.sum(Partial(_products_with, summary, column))
+
+
+@jax.jit
+def for_classes(
+    summary: Moments,
+    priors: ArrayLike | None = None,
+    shrinkage: ArrayLike = 0.0,
+    unbiased: ArrayLike = True,
+) -> Linear:
+    """The problem of `jdimred.core.lda`. Unless ``unbiased``, its covariance divides by n."""
+    classes = discriminant.weigh_classes(summary.counts, priors, summary.status)
+    total = jnp.sum(classes.counts)
+    gaps = moments.centred_means(summary, classes.priors)[2]
+    within_std = summary.spread(jnp.where(unbiased, classes.divisor, total))
+    active, scale = discriminant.column_scales(within_std, gaps)
+    scale = reciprocal(scale)
+    between = moments.centred_means(summary, classes.counts / total)[2] * scale
+    amount = jnp.asarray(shrinkage, scale.dtype)
+    return Linear(
+        summary=summary,
+        scale=scale,
+        spread=root(
+            (summary.spread(total) * scale) ** 2 + matmul(classes.counts / total, between**2)
+        ),
+        norm=active * root(1 - amount) * reciprocal(root(summary.scaled_squares)),
+        targets=gaps * scale,
+        log_priors=jnp.log(classes.priors),
+        status=classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING),
+    )
+
+
+@jax.jit
+def for_numbers(summary: Moments, last_row: Array) -> Linear:
+    """Least squares with an intercept. ``last_row`` is the `scatter_row` of y."""
+    total, status = moments.freedom(summary.counts, summary.status, 0)
+    norm, spread = reciprocal(root(summary.scaled_squares)), summary.spread(total)
+    scale = reciprocal(spread).at[-1].set(1 / jnp.where(spread[-1] > 0, spread[-1], 1))
+    targets = (last_row * norm * norm[-1])[None]
+    return Linear(summary, scale, spread * scale, norm, targets, 0 * summary.counts, status)
+
+
+def pose(summary: Moments, train: Rows | None, n_classes: int | None, **settings: Any) -> Linear:
+    """The problem with these moments. It needs their rows only if they are diagonal."""
+    if n_classes:
+        return for_classes(summary, **settings)
+    return for_numbers(summary, scatter_row(summary, train, len(summary.unit) - 1))
+
+
+def pose_rows(train: Rows, n_classes: int | None, **settings: Any) -> Linear:
+    return pose(moments.accumulate(train, n_classes or 1), None, n_classes, **settings)
+
+
+def table(
+    x: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None,
+    dtype: DTypeLike | None,
+    n_classes: int | None,
+) -> ArrayRows:
+    """The rows, with a numeric target as their last column."""
+    rows = rows_with_target(x, y, weights, dtype, n_classes)
+    if n_classes:
+        return ArrayRows(rows.whole(), rows.weights, rows.labels)
+    joined = jnp.concatenate([rows.whole(), rows.labels[:, None]], axis=1)
+    return ArrayRows(joined, rows.weights, jnp.zeros(rows.n_rows, jnp.int32))
+
+
+def split(rows: ArrayRows, folds: ArrayLike, n_folds: int) -> tuple[ArrayRows, ArrayRows]:
+    """Each fold's training and held-out rows, which differ only in their weights (F, n)."""
+    if jnp.shape(folds) != (rows.n_rows,):
+        raise ValueError(f"folds must have shape ({rows.n_rows},), got {jnp.shape(folds)}.")
+    held = jnp.asarray(folds) == jnp.arange(n_folds)[:, None]
+    parts = (jnp.where(held, 0, rows.weights), jnp.where(held, rows.weights, 0))
+    return replace(rows, weights=parts[0]), replace(rows, weights=parts[1])
+
+
+BY_FOLD = ArrayRows(None, 0, None)  # type: ignore[arg-type]
+"""The axes over which ``vmap`` takes a result of `split`."""
+
+
+def status_of(problems: Linear, test: ArrayRows) -> Array:
+    """The flags of all folds together. Each must hold some rows out."""
+    status = lax.reduce_or(problems.status, (0,))
+    return unless_fatal(status, flag(jnp.sum(test.weights, axis=1) == 0, Status.TOO_LITTLE_WEIGHT))
+
+
+def margins(problem: Linear, fitted: Array, cross: Array, labels: Array) -> Array:
+    """The log odds (m, K) of each row's own class against every class.
+
+    ``fitted`` is ``standardised @ coef.T`` and ``cross`` is ``targets @ coef.T``.
+    """
+    lengths, priors = jnp.diagonal(cross), problem.log_priors
+    apart = (lengths + lengths[:, None]) / 2 - cross + priors[:, None] - priors
+    own = labels[:, None] == jnp.arange(len(cross))
+    ahead = jnp.sum(jnp.where(own, fitted, 0), axis=1, keepdims=True) - fitted
+    return jnp.where(own, 0, ahead + apart.at[labels].get(mode="clip"))
+
+
+def wins(margin: Array, labels: Array, rivals: Array) -> Array:
+    """A tie goes to the lower class code."""
+    return jnp.where(labels <= rivals, margin >= 0, margin > 0)
+
+
+def total(problem: Linear, z: Array, tile: Tile, fitted: Array, cross: Array) -> Array:
+    """The weight of the rows that one model gets right, or its weighted squared errors."""
+    if problem.is_numeric:
+        return matmul(tile.weights, jnp.where(tile.weights != 0, z[:, -1] - fitted[:, 0], 0) ** 2)
+    ahead = margins(problem, fitted, cross, tile.labels)
+    right = jnp.all(wins(ahead, tile.labels[:, None], jnp.arange(len(cross))), axis=1)
+    return matmul(tile.weights, right.astype(z.dtype))
+
+
+def scores(problem: Linear, totals: Array, test: ArrayRows) -> Array:
+    """Accuracies or R², from what `total` adds up."""
+    if not problem.is_numeric:
+        return totals / jnp.sum(test.weights)
+    target = moments.fit(test.x[:, -1:], weights=test.weights, diagonal=True)
+    return r_squared(totals, (target.spread(1)[0] * problem.scale[-1]) ** 2)
+
+
+def r_squared(errors: Any, squares: Any) -> Any:
+    """For a constant target it is 1 if there is no error, and else 0."""
+    return 1 - errors / (squares + (squares == 0)) * (squares > 0) - (squares == 0) * (errors > 0)

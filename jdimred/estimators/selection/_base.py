@@ -1,0 +1,157 @@
+"""What all selectors share: applying a mask of columns, and reading the target."""
+
+import numbers
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn import config_context
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import get_tags
+
+from jdimred._runtime import placement
+from jdimred._runtime.placement import AnyArray
+from jdimred._runtime.single import Dataset
+from jdimred.core import selection
+from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support.attributes import Fitted
+from jdimred.estimators._support.base import Estimator, Schema, looks_wrong
+
+_FEW_CLASSES = 20
+
+
+class Steps(Fitted):
+    """A field with a place for every column, cut to the steps for which ``marker`` is not empty."""
+
+    def __init__(self, marker: str, empty: int):
+        super().__init__()
+        self.marker, self.empty = marker, empty
+
+    def read(self, model: Any, dtype: np.dtype, width: int, stacked: bool = False) -> AnyArray:
+        taken = np.sum(np.asarray(getattr(model, self.marker)) != self.empty, axis=-1)
+        with placement.precision(dtype):
+            return super().read(model, dtype, width, stacked)[..., : taken.max()]
+
+
+class Kept(Fitted):
+    """The number of kept columns."""
+
+    def read(self, model: Any, dtype: np.dtype, width: int, stacked: bool = False) -> AnyArray:
+        return np.asarray(np.sum(np.asarray(model.support), axis=-1))
+
+
+def require_finite(x: Any, weights: np.ndarray | None, names: Any, gaps: str | None = "") -> None:
+    if looks_wrong(x) and (reason := messages.non_finite(x, weights, names, gaps)):
+        raise ValueError(reason)
+
+
+def how_many(name: str, value: Any, n_features: int, words: str) -> int:
+    """A number of columns, given as a count or a share. ``words`` are the other valid values."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        if 1 <= int(value) <= n_features:
+            return int(value)
+    elif isinstance(value, float | np.floating) and 0 < value <= 1:
+        return max(int(n_features * value), 1)
+    raise ValueError(
+        f"{name} must be {words}, a count from 1 to n_features={n_features}, "
+        f"or a share in (0, 1], got {value!r}."
+    )
+
+
+class Selector(SelectorMixin, Estimator):
+    """An estimator whose model has a ``support``. Kept cells pass through untouched."""
+
+    _core = selection
+
+    support_ = Fitted()
+
+    def _get_support_mask(self) -> np.ndarray:
+        return np.array(self.support_)
+
+    def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        return np.sum(np.asarray(model.support), axis=-1)
+
+    def _trimmed(self, model: Any, width: int) -> Any:
+        return replace(model, width=width)
+
+    def _input_width(self, model: Any, inverse: bool) -> int:
+        return model.support.shape[-1]
+
+    def transform(self, X: Any) -> Any:
+        """The kept columns of ``X`` (n, d), in their order."""
+        table = self._checked(X, inverse=False)
+        if not isinstance(table, jax.core.Tracer):
+            gaps = None if get_tags(self).input_tags.allow_nan else ""
+            require_finite(table, None, getattr(self, "feature_names_in_", None), gaps)
+        given = inputs.sparse_table(X) if hasattr(X, "nse") else inputs.as_array(X)
+        if not isinstance(given, jax.Array):
+            with config_context(assume_finite=True):
+                return super().transform(given)
+        with placement.precision(given.dtype):
+            kept = given[:, self.get_support(indices=True).astype(np.int32)]
+        return kept if given is X else np.array(kept)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The output of `transform`, with zeros in place of the dropped columns."""
+        if not isinstance(X, jax.Array):
+            return super().inverse_transform(X)
+        with placement.precision(X.dtype):
+            return jax.device_put(super().inverse_transform(np.asarray(X)), X.sharding)
+
+
+class SupervisedSelector(Selector):
+    """A selector for classes or for a numeric target."""
+
+    _supervised = True
+    _takes_numbers = True
+    target: str
+
+    def _target_kind(self) -> str:
+        return inputs.choice("target", self.target, ("auto", "classes", "numeric"))
+
+    def _encode(self, labels: np.ndarray, weights: Any) -> tuple[np.ndarray | None, np.ndarray]:
+        kind = self._target_kind()
+        present = np.ones(labels.shape, bool) if weights is None else weights != 0
+        is_text = labels.dtype.kind not in "fiub" and not all(
+            isinstance(value, numbers.Number) for value in set(labels[present])
+        )
+        if is_text and kind == "numeric":
+            raise ValueError("y must hold numbers for a numeric target, but it holds text.")
+        if is_text:
+            return inputs.encode(labels, weights)
+        values = np.where(present, labels, 0).astype(np.float64)
+        if kind == "auto":
+            # Counts read as classes still rank columns sensibly. Class codes as numbers do not.
+            few = max(_FEW_CLASSES, 2 * np.sqrt(present.sum()))
+            is_count = (values % 1).any() or len(np.unique(values[present])) > few
+            kind = "numeric" if is_count else "classes"
+        if kind == "numeric":
+            return None, values
+        inputs.check_labels(values, weights)
+        return inputs.encode(labels, weights)
+
+    def _adopt(self, model: Any, schema: Schema, width: int) -> Self:
+        self.__dict__.pop("classes_", None)
+        return super()._adopt(model, schema, width)
+
+    def _fit_by_host(self, X: Any, y: Any, sample_weight: Any, **extra: Any) -> Self:
+        """`fit`, for a selector that `_fits_alone`."""
+        data, schema = self._dataset(X, y, sample_weight)
+        model = self._fit_alone(data, schema.classes, schema.names, **extra)
+        if isinstance(X, jax.Array):
+            with placement.precision(placement.FLOAT64):
+                model = jax.device_put(model, next(iter(X.devices())))
+        return self._adopt(model, schema, int(self._widths(model, None, schema.n_features)))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = self._supervised
+        return tags
+
+
+def centred_target(data: Dataset) -> np.ndarray:
+    """A numeric target about its median, so that a far origin costs float32 no digits."""
+    assert data.labels is not None
+    present = data.labels if data.weights is None else data.labels[data.weights != 0]
+    return data.labels - np.median(present)

@@ -1,0 +1,242 @@
+"""The `RFE` estimator."""
+
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils import get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from jdimred._runtime.progress import tracked
+from jdimred._runtime.single import Dataset
+from jdimred.core.selection import recursive
+from jdimred.estimators._support import inputs
+from jdimred.estimators._support.attributes import Fitted
+from jdimred.estimators._support.problem import fit_clone
+from jdimred.estimators.scaler import StandardScaler
+from jdimred.estimators.selection._base import Kept, how_many
+from jdimred.estimators.selection._placed import Placed
+from jdimred.estimators.selection._task import Task, Wrapper, settled
+
+Path = tuple[list[int], list[float]]
+
+
+def _by_updates(
+    task: Task, kept: np.ndarray, train: np.ndarray, test: Any, count: int, step: int
+) -> Path | None:
+    """The order of removal and the score at each step; None if the model has to be refitted."""
+    placed = Placed(task, kept)
+    placed.require_room(1)
+    with placed.working():
+        rows = placed.view_of(train)
+        problem = placed.pose(placed.moments(rows))
+        if problem is None:
+            return None
+        held_out = rows if test is train or test is None else placed.copy_of(test, len(test))
+        state = placed.run(recursive.start, problem, np.int32(len(kept)))
+        order: list[int] = []
+        totals: list[Any] = []
+
+        def score(coefs: Any, length: int) -> None:
+            if test is not None:
+                found = placed.run(recursive.totals, problem, coefs, held_out)
+                totals.extend(np.asarray(found)[:length])
+
+        score(np.asarray(state.subset.coef)[None], 1)
+        while len(kept) - len(order) > count:
+            limits = np.int32(count), np.int32(step)
+            state, columns, coefs = placed.run(recursive.advance, problem, state, *limits)
+            columns = [column for column in columns.tolist() if column >= 0]
+            order += kept[columns].tolist()
+            score(coefs, len(columns))
+    if test is None:
+        return order, []
+    scores = placed.scorer(problem, test)(totals)
+    return order, list(scores[len(kept) - recursive.sizes_visited(len(kept), count, step)])
+
+
+def _merits(fitted: Any, getter: Any, size: int) -> np.ndarray:
+    if getter == "auto":
+        names = [name for name in ("coef_", "feature_importances_") if hasattr(fitted, name)]
+        if not names:
+            raise ValueError(
+                f"{type(fitted).__name__} has neither coef_ nor feature_importances_. "
+                "Give an importance_getter, or use SequentialFeatureSelector."
+            )
+        getter = names[0]
+    values = np.asarray((getter if callable(getter) else attrgetter(getter))(fitted), np.float64)
+    return np.sum(np.atleast_2d(values)[:, :size] ** 2, axis=0)
+
+
+def _eliminate(
+    task: Task, train: np.ndarray, test: Any, count: int, step: int, getter: Any
+) -> Path:
+    """Refit until updates can take over. ``test`` is None if no scores are wanted."""
+    problem, standardised = task.problem, None
+    kept = np.arange(problem.x.shape[1])
+    order: list[int] = []
+    scores: list[float] = []
+    sizes = recursive.sizes_visited(len(kept), count, step)
+    for following in tracked([*sizes[1:], count], len(sizes), "Steps"):
+        if getter == "auto" and task.can_update(len(kept), train):
+            if rest := _by_updates(task, kept, train, test, count, step):
+                return order + rest[0], scores + rest[1]
+            task = replace(task, linear=None)
+        if standardised is None:
+            scaler = StandardScaler().fit(problem.x[train], sample_weight=problem.weights[train])
+            standardised = (problem.x - scaler.mean_) / scaler.scale_
+        fitted, score = task.refit(standardised[:, kept], train, test)
+        weakest = np.argsort(_merits(fitted, getter, len(kept)), kind="stable")[
+            : len(kept) - following
+        ]
+        order, scores = order + kept[weakest].tolist(), [*scores, score]
+        kept = np.delete(kept, weakest)
+    return order, scores
+
+
+def _through(method: str) -> Any:
+    """The method of the refitted estimator, applied to the kept columns."""
+
+    def call(self: "RFE", X: Any, *arguments: Any, **keywords: Any) -> Any:
+        check_is_fitted(self, "estimator_")
+        return getattr(self.estimator_, method)(
+            np.asarray(self.transform(X)), *arguments, **keywords
+        )
+
+    call.__name__, call.__doc__ = method, f"``estimator_.{method}`` on the kept columns of ``X``."
+    return available_if(lambda self: hasattr(self.estimator, method))(call)
+
+
+class RFE(Wrapper):
+    """Recursive feature elimination: drop the columns that a model weighs least, and refit.
+
+    The model sees standardised columns, so their units do not matter.
+
+    Parameters
+    ----------
+    estimator : optional
+        By default LDA for classes and least squares for numbers. With these, jdimred's or
+        scikit-learn's, each refit is a rank-one update.
+    n_features_to_select : int, float or "best", optional
+        Half the columns by default. A float is a share. "best" is the count that cross-validates
+        best, as in scikit-learn's ``RFECV``.
+    step : int or float
+        The columns dropped between refits, or their share of all.
+    scoring : str or callable, optional
+        A scikit-learn scorer. By default the model's own score.
+    cv : int, "loo", splitter or iterable of (train, test), optional
+        Each fold repeats the elimination on its training rows and scores it on the others.
+        Without it the scores are those of the training rows; "best" then takes 5 folds.
+    target : "auto", "classes" or "numeric"
+        Only read if the estimator does not settle it.
+    importance_getter : "auto", str or callable
+        Where a fitted model keeps its weights: by default ``coef_`` or ``feature_importances_``.
+
+    Attributes
+    ----------
+    order_ : (moves,)
+        The columns as they were dropped. "best" goes on to one column, and then takes some back.
+    scores_, score_stds_, sizes_ : (steps,)
+        The mean and standard deviation over the folds, and the number of columns, at each step,
+        starting with all columns.
+    ranking_ : (d,)
+        1 for a kept column, 2 for those of the last step, and so on.
+    n_features_ : int
+    support_ : (d,) bool
+    estimator_
+        If an estimator was given, its fit to the kept columns, in their own units.
+    classes_ : (K,), if y was read as classes
+    """
+
+    ranking_ = Fitted()
+    n_features_ = Kept()
+
+    predict = _through("predict")
+    predict_proba = _through("predict_proba")
+    predict_log_proba = _through("predict_log_proba")
+    decision_function = _through("decision_function")
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_features_to_select: float | str | None = None,
+        step: float = 1,
+        scoring: Any = None,
+        cv: Any = None,
+        target: str = "auto",
+        importance_getter: Any = "auto",
+    ):
+        self.estimator = estimator
+        self.n_features_to_select = n_features_to_select
+        self.step = step
+        self.scoring = scoring
+        self.cv = cv
+        self.target = target
+        self.importance_getter = importance_getter
+
+    def _fit_alone(self, data: Dataset, classes: Any, names: Any, groups: Any = None) -> Any:
+        size, wanted = data.x.shape[1], self.n_features_to_select
+        best = wanted == "best"
+        wanted = 1 if best else 0.5 if wanted is None else wanted
+        count = how_many("n_features_to_select", wanted, size, 'None, "best"')
+        if isinstance(self.step, float) and 0 < self.step < 1:
+            step = max(int(self.step * size), 1)
+        else:
+            step = min(inputs.count("step, if not a share,", self.step) or 1, size)
+        task, settings = (
+            self._task(data, classes, names, groups),
+            (count, step, self.importance_getter),
+        )
+        present = np.flatnonzero(task.problem.weights)
+        if self.cv is None and not best:
+            order, scores = _eliminate(task, present, present, *settings)
+            by_fold = [scores]
+        else:
+            folds = task.folds(5 if self.cv is None else self.cv)
+            parts = ((folds.train(i), folds.test(i)) for i in range(len(folds)))
+            by_fold = [
+                _eliminate(task, *part, *settings)[1]
+                for part in tracked(parts, len(folds), "Folds")
+            ]
+            order = _eliminate(task, present, None, *settings)[0]
+        sizes = recursive.sizes_visited(size, count, step)
+        return settled(
+            np.transpose(by_fold), sizes, order, size, forward=False, tol=None, best=best
+        )
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Eliminate columns of ``X`` (n, d) for the target ``y`` (n,).
+
+        ``sample_weight`` holds repeat counts, in fitting and in scoring. Rows of one of the
+        ``groups`` (n,) stay in one fold.
+        """
+        super().fit(X, y, sample_weight, groups)
+        self.__dict__.pop("estimator_", None)
+        if self.estimator is not None:
+            x = np.asarray(inputs.table(X))[:, self.get_support()]
+            weights = inputs.weights(sample_weight, x.shape[:1])
+            present = slice(None) if weights is None else weights != 0
+            y, weights = (
+                None if part is None else np.asarray(part).ravel()[present] for part in (y, weights)
+            )
+            self.estimator_ = fit_clone(self.estimator, x[present], y, weights)
+        return self
+
+    @available_if(lambda self: hasattr(self.estimator, "score"))
+    def score(self, X: Any, y: Any, **keywords: Any) -> float:
+        """``estimator_.score`` on the kept columns of ``X``."""
+        check_is_fitted(self, "estimator_")
+        return self.estimator_.score(np.asarray(self.transform(X)), y, **keywords)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if self.estimator is not None:
+            inner = get_tags(self.estimator)
+            tags.estimator_type = inner.estimator_type
+            tags.classifier_tags, tags.regressor_tags = inner.classifier_tags, inner.regressor_tags
+            for own in filter(None, (tags.classifier_tags, tags.regressor_tags)):
+                own.poor_score = True
+        return tags

@@ -1,0 +1,254 @@
+"""The `SequentialFeatureSelector` estimator."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.utils.parallel import Parallel, delayed
+
+from jdimred._numerics import hardware
+from jdimred._runtime import buckets, placement
+from jdimred._runtime.batches import take
+from jdimred._runtime.placement import FLOAT32, FLOAT64
+from jdimred._runtime.progress import tracked
+from jdimred._runtime.single import Dataset
+from jdimred.core import folds as core_folds
+from jdimred.core.selection import _updates
+from jdimred.estimators._support import inputs
+from jdimred.estimators._support.problem import Folds
+from jdimred.estimators.selection._base import Kept, how_many
+from jdimred.estimators.selection._placed import LARGE_CELLS, Placed
+from jdimred.estimators.selection._task import Task, Wrapper, settled
+
+_LEAST_ROOM = 16
+
+
+class _Folded:
+    """Each fold's linear model on the current subset, from which all candidates are scored.
+
+    A forward search reads one row of the scatter a step. If the folds' scatters would be
+    larger than the table, that row comes from the data instead.
+    """
+
+    def __init__(self, placed: Placed, folds: Folds, columns: np.ndarray, most: int | None) -> None:
+        """``most`` is the largest subset of a forward search, and None for a backward one."""
+        self.placed, self.columns, self.most, self.size = placed, columns, most, 0
+        count, (n_rows, width) = len(folds), placed.x.shape
+        lazy = most is not None and count * width**2 > max(n_rows * width, LARGE_CELLS // 8)
+        if most is None:
+            placed.require_room(count)
+        with placed.working():
+            self.tests = [
+                placed.copy_of(folds.test(i), int(folds.sizes.max())) for i in range(count)
+            ]
+            self.trains = [placed.view_of(folds.train(i)) if lazy else None for i in range(count)]
+            if placed.x.size > LARGE_CELLS and folds.trains is None and not lazy:
+                parts = jax.tree.map(lambda *all: jnp.stack(all), *map(placed.moments, self.tests))
+                merged = core_folds.without_each(parts)
+                summaries = [take(merged, i) for i in range(count)]
+            else:
+                views = [self.trains[i] or placed.view_of(folds.train(i)) for i in range(count)]
+                summaries = placed.each(lambda i: placed.moments(views[i], lazy), count)
+            self.problems: list[Any] = list(map(placed.pose, summaries, self.trains))
+            self.is_faithful = all(problem is not None for problem in self.problems)
+            if self.is_faithful:
+                self.scorers = [
+                    placed.scorer(self.problems[i], folds.test(i)) for i in range(count)
+                ]
+                self.states = self._each(self._start)
+
+    def _each(self, work: Any) -> list[Any]:
+        with self.placed.working():
+            return self.placed.each(work, len(self.problems))
+
+    def _room(self) -> int:
+        return min(
+            buckets.round_up(max(self.size + 1, _LEAST_ROOM)), max(self.most or 0, _LEAST_ROOM)
+        )
+
+    def _start(self, fold: int) -> Any:
+        if self.most is None:
+            return self.placed.run(_updates.full, self.problems[fold])
+        return self.placed.run(_updates.empty, self.problems[fold], room=self._room())
+
+    def is_unresolved(self) -> bool:
+        """Whether a search in float32 has to go on in float64."""
+        if self.placed.dtype == FLOAT64 or not hardware.has_float64():
+            return False
+        return any(self._each(lambda i: _updates.is_unresolved(self.problems[i], self.states[i])))
+
+    def scores(self, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scores (folds,) of the subset, and those (candidates, folds) of each step from it."""
+        found = self._each(
+            lambda i: self.placed.run(
+                _updates.totals, self.problems[i], self.states[i], self.tests[i]
+            )
+        )
+        pairs = zip(self.scorers, found, strict=True)
+        own, each = zip(*(map(score, totals) for score, totals in pairs), strict=True)
+        return np.array(own), np.stack(each, axis=1)[np.searchsorted(self.columns, candidates)]
+
+    def move(self, column: int) -> None:
+        at, run = np.int32(np.searchsorted(self.columns, column)), self.placed.run
+
+        def moved(fold: int) -> Any:
+            problem, state = self.problems[fold], self.states[fold]
+            if self.most is None:
+                return run(_updates.without, problem, state, at)
+            if len(state.columns) < self._room():
+                state = run(_updates.widened, state, room=self._room())
+            return run(
+                _updates.with_column, problem, state, self.trains[fold], np.int32(self.size), at
+            )
+
+        self.states = self._each(moved)
+        self.size += 1
+
+
+def _refitted(task: Task, folds: Folds, subset: np.ndarray) -> list[float]:
+    x = task.problem.x[:, subset]
+    return [task.refit(x, folds.train(i), folds.test(i))[1] for i in range(len(folds))]
+
+
+class _Search:
+    """The subset of a search, scored by updates wherever they equal refits, and else by refits."""
+
+    def __init__(self, task: Task, folds: Folds, forward: bool, count: int, n_jobs: Any) -> None:
+        self.task, self.folds, self.forward, self.count, self.n_jobs = (
+            task,
+            folds,
+            forward,
+            count,
+            n_jobs,
+        )
+        self.chosen = np.full(task.problem.x.shape[1], not forward)
+        self.order: list[int] = []
+        self.folded: _Folded | None = None
+        trains = map(folds.train, range(len(folds)))
+        self.lightest = min(trains, key=lambda rows: task.problem.weights[rows].sum())
+
+    def _fold(self, dtype: np.dtype) -> None:
+        columns = np.flatnonzero(self.chosen | self.forward)
+        placed = Placed(self.task, columns, dtype)
+        self.folded = _Folded(placed, self.folds, columns, self.count if self.forward else None)
+        if not self.folded.is_faithful:
+            self.task, self.folded = replace(self.task, linear=None), None
+        elif self.forward:
+            for column in self.order:
+                self.folded.move(column)
+
+    def _updating(self) -> _Folded | None:
+        x = self.task.problem.x
+        if not self.task.can_update(int(self.chosen.sum()) + self.forward, self.lightest):
+            self.folded = None
+        elif self.folded is None:
+            # Only a large forward search gains from float32, and an inverse needs all its digits.
+            large = self.forward and x.size > LARGE_CELLS
+            self._fold(FLOAT32 if large and placement.result_dtype(x) == FLOAT32 else FLOAT64)
+        if self.folded is not None and self.folded.is_unresolved():
+            self._fold(FLOAT64)
+        return self.folded
+
+    def own_scores(self) -> Any:
+        if folded := self._updating():
+            return folded.scores(np.zeros(0, int))[0]
+        return _refitted(self.task, self.folds, self.chosen)
+
+    def step(self) -> np.ndarray:
+        """Make the best move, and return its score on each fold."""
+        candidates, index = np.flatnonzero(self.chosen != self.forward), np.arange(len(self.chosen))
+        if folded := self._updating():
+            scores = folded.scores(candidates)[1]
+        else:
+            subsets = (self.chosen ^ (index == column) for column in candidates)
+            work = (delayed(_refitted)(self.task, self.folds, subset) for subset in subsets)
+            scores = np.array(Parallel(self.n_jobs)(work))
+        best = int(np.argmax(scores.mean(axis=1)))
+        self.order.append(int(candidates[best]))
+        self.chosen[candidates[best]] = self.forward
+        if folded:
+            folded.move(self.order[-1])
+        return scores[best]
+
+
+class SequentialFeatureSelector(Wrapper):
+    """Add, or take out, the column that leaves the best cross-validated score, one at a time.
+
+    Parameters
+    ----------
+    estimator : optional
+        By default LDA for classes and least squares for numbers. With these, jdimred's or
+        scikit-learn's, all candidates of a step are scored at once. Any other is refitted.
+    n_features_to_select : "auto", "best", int or float
+        "auto" is half the columns or, with ``tol``, as many as that allows. "best" searches to
+        the end, or to ``tol``, and keeps the smallest subset of highest score. A float is a share.
+    tol : float, optional
+        With "auto" or "best", stop when a step gains less than this. For a backward search a
+        small negative number is usual.
+    direction : "forward" or "backward"
+    scoring : str or callable, optional
+        A scikit-learn scorer. By default the model's own score.
+    cv : int, "loo", splitter or iterable of (train, test)
+        A number of folds is stratified for a classifier, and not shuffled.
+    target : "auto", "classes" or "numeric"
+        Only read if the estimator does not settle it.
+    n_jobs : int, optional
+        Processes for refits.
+
+    Attributes
+    ----------
+    order_ : (moves,)
+        The columns as they were added or taken out. The search may have kept only the first few.
+    scores_, score_stds_, sizes_ : (steps,)
+        The mean and standard deviation over the folds, and the number of columns, at each step.
+        A backward search starts with all columns. The best score, being chosen, is optimistic.
+    n_features_to_select_ : int
+    support_ : (d,) bool
+    classes_ : (K,), if y was read as classes
+    """
+
+    n_features_to_select_ = Kept()
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_features_to_select: float | str = "auto",
+        tol: float | None = None,
+        direction: str = "forward",
+        scoring: Any = None,
+        cv: Any = 5,
+        target: str = "auto",
+        n_jobs: int | None = None,
+    ):
+        self.estimator = estimator
+        self.n_features_to_select = n_features_to_select
+        self.tol = tol
+        self.direction = direction
+        self.scoring = scoring
+        self.cv = cv
+        self.target = target
+        self.n_jobs = n_jobs
+
+    def _fit_alone(self, data: Dataset, classes: Any, names: Any, groups: Any = None) -> Any:
+        forward = inputs.choice("direction", self.direction, ("forward", "backward")) == "forward"
+        size, wanted = data.x.shape[1], self.n_features_to_select
+        tol = None if self.tol is None else inputs.real("tol", self.tol, -np.inf)
+        if wanted == "best" or (wanted == "auto" and tol is not None):
+            count = size if forward else 1
+        else:
+            share = 0.5 if wanted == "auto" else wanted
+            count, tol = how_many("n_features_to_select", share, size, '"auto", "best"'), None
+        task = self._task(data, classes, names, groups)
+        search = _Search(task, task.folds(self.cv), forward, count, self.n_jobs)
+        scores = [] if forward else [np.array(search.own_scores())]
+        moves = count if forward else size - count
+        for _ in tracked(range(moves), moves, "Steps"):
+            scores.append(search.step())
+            if tol is not None and len(scores) > 1 and scores[-1].mean() - scores[-2].mean() < tol:
+                break
+        sizes = np.arange(1, len(scores) + 1) if forward else size - np.arange(len(scores))
+        rule = {"forward": forward, "tol": tol, "best": wanted == "best"}
+        return settled(scores, sizes, search.order, size, **rule)
