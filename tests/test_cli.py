@@ -113,6 +113,21 @@ def test_apply_takes_a_model_from_python():
     assert "has not been fitted" in run("apply empty.npz iris", status=1)
 
 
+def test_svd_gives_the_singular_values():
+    run("svd iris -k 2 --out out --no-figures")
+    found = [axis["singular_value"] for axis in summary()["axes"]]
+    close(found, np.linalg.svd(X, compute_uv=False)[:2])
+
+
+@pytest.mark.parametrize("command", ["tsne", "umap"])
+def test_a_map_places_its_own_rows_where_they_were(command):
+    run(f"{command} iris --out out")
+    assert summary()["results"]["trustworthiness"] > 0.95
+    assert listing() == ["embedding.png", "model.npz", "scores.csv", "summary.json"]
+    run("apply out iris --out again")
+    assert pd.read_csv("again/scores.csv").equals(pd.read_csv("out/scores.csv"))
+
+
 def test_a_batch_goes_on_past_a_bad_file():
     os.mkdir("in")
     IRIS.to_csv("in/a.csv", index=False)

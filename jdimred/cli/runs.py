@@ -23,7 +23,7 @@ def _report(error: Exception, source: str | None = None) -> str:
     reason = re.sub(r"\bn_(components|features_to_select)[= ]", "-k ", " ".join(str(error).split()))
     if isinstance(error, OSError) and error.strerror and error.filename:
         reason = f"{error.strerror}: {error.filename}"
-    elif not isinstance(error, OSError | ValueError):
+    elif not (isinstance(error, MemoryError | OSError | ValueError) and reason):
         reason = f"{type(error).__name__}: {reason}"
     line = f"Error: {source}: {reason}" if source else f"Error: {reason}"
     print(summary.printable(line), file=sys.stderr)

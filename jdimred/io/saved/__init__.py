@@ -1,5 +1,6 @@
 """Saved models: arrays and a JSON manifest in one npz file. docs/saving.md gives the format."""
 
+import dataclasses
 import json
 import os
 import zipfile
@@ -32,14 +33,14 @@ def save(
 
     Parameters
     ----------
-    estimator : a jdimred estimator
+    estimator : a jdimred estimator, or the result of `control_limits`
     path : path
         Taken as it is; ".npz" is the usual ending.
     code : dict, optional
         Names for what the estimator holds that is not data, such as a kernel function or an
         optimiser. Only the name is stored, and `load` has to be given the object again.
     """
-    if not hasattr(estimator, "get_params") or isinstance(estimator, type):
+    if not (hasattr(type(estimator), "get_params") or dataclasses.is_dataclass(type(estimator))):
         raise TypeError(f"save(estimator, path) needs an estimator first, got {estimator!r:.80}.")
     writer = Writer(code or {})
     manifest = {
