@@ -103,13 +103,14 @@ def test_the_scaler_streams_gaps(data):
     close(scaler.partial_fit(x[30:]).scale_, np.nanstd(x, axis=0), 1e-9)
 
 
-def test_float32_chunks_resolve_what_a_fit_does(rng):
-    x = (
-        rng.standard_normal((60, 5)) * [1, 1, 1, 1e-2, 1e-4] @ np.linalg.qr(rng.random((5, 5)))[0]
-    ).astype("f4")
-    stream = PCA().partial_fit(x[:30]).partial_fit(x[30:])
+@pytest.mark.parametrize(("n_rows", "least"), [(30, 1e-4), (30_000, 1e-4), (30_000, 1)])
+def test_float32_chunks_resolve_what_a_fit_does(n_rows, least, rng):
+    scales, rotation = [1, 1, 1, least**0.5, least], np.linalg.qr(rng.random((5, 5)))[0]
+    x = (rng.standard_normal((2 * n_rows, 5)) * scales @ rotation).astype("f4")
+    stream = PCA().partial_fit(x[:n_rows]).partial_fit(x[n_rows:])
     assert stream.transform(x).dtype == stream.components_.dtype == np.float32
-    np.testing.assert_allclose(stream.explained_variance_, PCA().fit(x).explained_variance_, 1e-5)
+    exact = np.linalg.eigvalsh(np.cov(x.T, dtype=float))[::-1]
+    np.testing.assert_allclose(stream.explained_variance_, exact, 1e-5)
 
 
 def test_what_a_stream_cannot_resolve_is_zero_and_said(rng):

@@ -13,9 +13,10 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import hardware
-from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks
+from jdimred._numerics.linear import lapack
+from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks, with_diagonal
 from jdimred._numerics.rows import Rows, Tile, as_rows, blank
-from jdimred._numerics.scales import eps, power_of_two, reciprocal, root, two_sum
+from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, root, two_sum
 from jdimred._numerics.sparse import SparseRows
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred.core._model import location, model, static
@@ -320,6 +321,14 @@ def freedom(counts: Array, status: Array, lost: ArrayLike) -> tuple[Array, Array
     divisor = total - lost
     enough = divisor > eps(counts.dtype) ** 0.5 * total
     return divisor, unless_fatal(status, flag(~enough, Status.TOO_LITTLE_WEIGHT))
+
+
+def is_well_conditioned(moments: Moments) -> Array:
+    """Whether the scatter is known to about three digits in every direction, not only the large."""
+    norm = reciprocal(root(moments.scaled_squares))
+    matrix = moments.scaled_scatter * norm * norm[:, None]
+    margin = resolution(norm.dtype) * jnp.linalg.norm(matrix)
+    return jnp.isfinite(lapack.cholesky(with_diagonal(matrix, 1 - margin))[-1, -1])
 
 
 def is_coarse(mean: Array, spread: Array, data_eps: float) -> Array:

@@ -62,11 +62,24 @@ def _by_covariance(moments: Moments, count: int) -> eigen.Eigenpairs:
     return eigen.leading_eigenpairs(scatter + moments.counts[0] * mean * mean[:, None], count)
 
 
+@jax.jit
+def _less_the_mean(moments: Moments, pairs: eigen.Eigenpairs) -> tuple[Array, Array, Array]:
+    """Each axis's centred sum of squares, a mask of the one for which that may cancel, and it.
+
+    The mean's shares of the eigenvalues add up to at most 1, so only one can be above a half.
+    """
+    mean = moments.means[0] / _frames(moments)[0].unit
+    part = moments.counts[0] * matmul(pairs.vectors, mean) ** 2
+    real = pairs.values > 16 * eps(part.dtype) * pairs.values[0]
+    worst = jnp.argmax(jnp.where(real, part * reciprocal(pairs.values), 0))
+    return pairs.values - part, jnp.arange(len(part)) == worst, pairs.vectors[worst][None]
+
+
 @partial(jax.jit, static_argnames="power")
 def _finish(
     moments: Moments,
     pairs: eigen.Eigenpairs,
-    squares: Array,
+    measured: Array,
     n_present: ArrayLike,
     variance_fraction: ArrayLike | None,
     unfinished: ArrayLike,
@@ -74,6 +87,8 @@ def _finish(
 ) -> SVDModel:
     (values, axes), (plain, centred) = pairs, _frames(moments)
     dtype, common = values.dtype, plain.unit[0]
+    squares, doubtful, _ = _less_the_mean(moments, pairs)
+    squares = jnp.where(doubtful, measured, jnp.maximum(squares, 0))
     n_samples, status = freedom(moments.counts, moments.status, 0)
     total = jnp.sum(moments.scaled_squares * centred.factor**2)
     n_columns = jnp.sum((moments.scaled_squares > 0) | (moments.means[0] != 0))
@@ -132,8 +147,7 @@ def fit(
         pairs = _by_covariance(moments, count)
     else:
         pairs, unfinished = spectrum.from_rows(rows, plain, count, solver, tol)
-    # Taking the mean's part off the eigenvalues would cancel for an axis that follows the mean.
-    squares = spectrum.squares_along(rows, centred, pairs.vectors)
+    squares = spectrum.squares_along(rows, centred, _less_the_mean(moments, pairs)[2])
     power = 2 if solver == "svd" else 1
     return _finish(moments, pairs, squares, rows.n_present, variance_fraction, unfinished, power)
 

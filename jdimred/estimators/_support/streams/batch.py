@@ -35,7 +35,7 @@ def of_chunks(
     template: Streaming, members: Members, ys: Any, sample_weight: Any, n_features: int, names: Any
 ) -> Stream:
     """The stream of one chunk for each member. A bad chunk adds nothing, but an error."""
-    reader = template._summariser()
+    reader = template._summariser(precise=True)
     batch, classes = reading.read_batch(members, ys, sample_weight, reader)
     groups = fit_groups(reader, members, batch, classes, names)[0]
     if not groups:

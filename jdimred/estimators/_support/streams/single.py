@@ -35,8 +35,8 @@ class Streaming(Estimator):
     def _can_stream(self) -> bool:
         return True
 
-    def _summariser(self) -> Summariser:
-        return Summariser(self._supervised, self._by_column)
+    def _summariser(self, precise: bool) -> Summariser:
+        return Summariser(self._supervised, self._by_column, precise)
 
     def _stream_so_far(self) -> Stream | None:
         """The stream to continue, which may be that of the rows of `fit`."""
@@ -50,7 +50,7 @@ class Streaming(Estimator):
     def _with_chunk(
         self, stream: Stream | None, X: Any, y: Any, sample_weight: Any, classes: Any = None
     ) -> Stream:
-        reader = self._summariser()
+        reader = self._summariser(stream is not None and stream.precise)
         data, schema = reader._dataset(X, y, sample_weight)
         chunk = Stream(reader._fitted(data, schema), np.asarray(data.n_present), schema)
         if classes is not None and schema.classes is not None:

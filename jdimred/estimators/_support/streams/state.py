@@ -11,9 +11,10 @@ import numpy as np
 
 from jdimred._numerics import hardware
 from jdimred._numerics.rows import as_rows
+from jdimred._numerics.status import Status, flag
 from jdimred._runtime import buckets, calls, placement
 from jdimred._runtime.memory import Need
-from jdimred._runtime.placement import FLOAT64
+from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import columns, factor, moments
 from jdimred.core.columns import Columns
@@ -22,20 +23,21 @@ from jdimred.estimators._support import inputs
 from jdimred.estimators._support.base import Estimator, Schema
 
 _ONLY_FOR_ROWS = ("n_classes", "solver", "pairwise", "missing", "skip_nan", "dtype")
-_FINE_FROM_CELLS = 1 << 17
+_LARGE_CELLS = 1 << 17
 
 
 @dataclass(frozen=True)
 class Stream:
     """Moments in float64, on the host, and the number of present rows behind them.
 
-    ``closed`` says that the user has named all classes.
+    ``closed`` says that the user has named all classes, and ``precise`` that chunks need float64.
     """
 
     summary: Moments | Columns
     n_rows: np.ndarray
     schema: Schema
     closed: bool = False
+    precise: bool = False
 
 
 def from_moments(module: Any, summary: Moments | Columns, settings: calls.Settings) -> Any:
@@ -44,35 +46,44 @@ def from_moments(module: Any, summary: Moments | Columns, settings: calls.Settin
     return module.fit_moments(summary, **{k: v for k, v in settings.items() if k not in dropped})
 
 
-def _class_moments(x: Any, y: Any, *, n_classes: int, weights: Any = None, dtype: Any) -> Moments:
-    return moments.accumulate(as_rows(x, y, weights, dtype), n_classes)
+def _summarise(
+    x: Any, y: Any = None, *, n_classes: int = 1, weights: Any = None, dtype: Any = None
+) -> Moments:
+    found = moments.accumulate(as_rows(x, y, weights, dtype), n_classes)
+    return _checked(found) if found.unit.dtype == FLOAT32 and hardware.has_float64() else found
+
+
+@jax.jit
+def _checked(found: Moments) -> Moments:
+    unresolved = flag(~moments.is_well_conditioned(found), Status.UNRESOLVED)
+    return replace(found, status=found.status | unresolved)
 
 
 class Summariser(Estimator):
     """Reads a chunk as ``fit`` reads a table, but keeps only its moments.
 
-    They are computed in float64: a stream cannot go back to its rows when float32 falls short.
+    A stream cannot go back to its rows when float32 falls short. So float32 is used only for a
+    large chunk that it resolves in every direction, which then holds for any sum of such chunks.
     """
 
     _reads_sparse = True
     _needs_rows = False
 
-    def __init__(self, supervised: bool, by_column: bool):
-        self._supervised, self._by_column = supervised, by_column
+    def __init__(self, supervised: bool, by_column: bool, precise: bool):
+        self._supervised, self._by_column, self._precise = supervised, by_column, precise
 
     def _job(self, n_rows: int, n_features: int, n_classes: int, steps: int | None = 1) -> Job:
+        large = n_rows * n_features > _LARGE_CELLS
         if steps is not None:
             # Chunks mostly have one size, so they can afford buckets that pad less.
-            large = n_rows * n_features > _FINE_FROM_CELLS
             n_rows = buckets.round_up(n_rows, 8) if large else buckets.for_rows(n_rows, n_features)
-        settings: calls.Settings = {"dtype": FLOAT64 if hardware.has_float64() else None}
+        wide = self._precise or self._by_column or not large or n_rows < 2 * n_features
+        settings: calls.Settings = {"dtype": FLOAT64 if wide and hardware.has_float64() else None}
         if self._by_column:
             return Job(columns.fit, settings, (n_rows, n_features))
-        if self._supervised:
-            return Job(
-                _class_moments, settings | {"n_classes": n_classes or 1}, (n_rows, n_features)
-            )
-        return Job(moments.fit, settings, (n_rows, n_features))
+        classes = {"n_classes": n_classes or 1} if self._supervised else {}
+        # Threads gain nothing on the one factorisation, and would spin through the next chunk.
+        return Job(_summarise, settings | classes, (n_rows, n_features), True, min(n_features, 512))
 
     def _need(self, job: Job) -> Need:
         size = 0 if self._by_column else job.shape[1]
@@ -133,9 +144,10 @@ def all_classes(known: np.ndarray, found: np.ndarray, closed: bool) -> np.ndarra
 
 def joined(old: Stream | None, new: Stream) -> Stream:
     """The stream of the rows of both."""
+    precise = new.summary.unit.dtype == FLOAT64
     new = replace(new, summary=placement.cast(placement.to_host(new.summary), FLOAT64))
     if old is None:
-        return new
+        return replace(new, precise=precise)
     if old.schema.classes is not None and new.schema.classes is not None:
         classes = all_classes(old.schema.classes, new.schema.classes, old.closed)
         old, new = with_classes(old, classes), with_classes(new, classes)
@@ -143,9 +155,8 @@ def joined(old: Stream | None, new: Stream) -> Stream:
     with in_float64():
         summary = calls.call(merge, old.summary, new.summary, stacked=bool(new.n_rows.ndim))
     schema = replace(old.schema, dtype=np.promote_types(old.schema.dtype, new.schema.dtype))
-    return Stream(
-        placement.to_host(summary), np.asarray(old.n_rows + new.n_rows), schema, old.closed
-    )
+    n_rows = np.asarray(old.n_rows + new.n_rows)
+    return Stream(placement.to_host(summary), n_rows, schema, old.closed, precise)
 
 
 def stand_in(summary: Moments | Columns, dtype: np.dtype) -> Dataset:
