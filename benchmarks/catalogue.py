@@ -1,5 +1,5 @@
 """Every case."""
 
-from benchmarks import cases, components, experiments
+from benchmarks import cases, components, experiments, selection
 
-CASES = cases.CASES + components.CASES + experiments.CASES
+CASES = [case for module in (cases, components, experiments, selection) for case in module.CASES]

@@ -60,7 +60,8 @@ def _each_tile(x: Any, work: Callable[[Any, slice], Result]) -> list[Result]:
 def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """``(x - centre) @ axes.T``."""
     columns = np.ascontiguousarray(axes.T)
-    shift, out = centre.astype(FLOAT64) @ columns, np.empty((x.shape[0], len(axes)), x.dtype)
+    shift = (centre.astype(FLOAT64) @ columns).astype(columns.dtype)
+    out = np.empty((x.shape[0], len(axes)), x.dtype)
     _each_tile(x, lambda part, span: np.subtract(part @ columns, shift, out=out[span]))
     return out
 
@@ -134,7 +135,7 @@ class SciPyRows(SparseRows):
 
         def sums(part: Any, span: slice) -> np.ndarray:
             weights, data = self._weights[span].astype(FLOAT64), part.data.astype(FLOAT64)
-            shares = (self._labels[span, None] == np.arange(n_classes)) * weights[:, None]
+            shares = (self._codes[span, None] == np.arange(n_classes)) * weights[:, None]
             firsts = _with_data(part, data).T @ shares
             return np.column_stack(
                 [firsts, _with_data(part, np.square(data, out=data)).T @ weights]
@@ -165,7 +166,8 @@ class SciPyRows(SparseRows):
     @np.errstate(all="ignore")
     def summary(self, n_classes: int, diagonal: bool) -> tuple[Array, ...]:
         # Means are taken off after the sums, in float64, and only where they are not large.
-        counts = np.bincount(self._labels, self._weights, n_classes)[:, None]
+        self._codes = self._labels if n_classes > 1 else np.zeros(len(self._labels), np.int32)
+        counts = np.bincount(self._codes, self._weights, n_classes)[:, None]
         firsts, raw = self._sums(n_classes)
         mean = firsts.sum(axis=0) / counts.sum()
         far = counts.sum() * mean**2 * (1 + _MOST_SPREADS_FROM_ZERO**-2) > raw
@@ -195,7 +197,7 @@ class SciPyRows(SparseRows):
         room, shape = buckets.round_up(int(most) + 1, 4), (size, self.n_features)
 
         def tile(part: Any, span: slice) -> SparseTile:
-            vectors = (np.sqrt(self._weights[span]), self._labels[span])
+            vectors = (np.sqrt(self._weights[span]), self._codes[span])
             return SparseTile(
                 _on_device(part, shape, room, self.dtype),
                 _on_device(part.T.tocsr(), shape[::-1], room, self.dtype),

@@ -9,6 +9,14 @@ from jdimred.estimators.kernel_pca import KernelPCA
 from jdimred.estimators.lda import LinearDiscriminantAnalysis
 from jdimred.estimators.pca import PCA
 from jdimred.estimators.scaler import StandardScaler
+from jdimred.estimators.selection import (
+    RFE,
+    ForestSelector,
+    SelectKBest,
+    SequentialFeatureSelector,
+    VarianceThreshold,
+    VIFSelector,
+)
 from jdimred.estimators.svd import TruncatedSVD
 
 LDA = LinearDiscriminantAnalysis
