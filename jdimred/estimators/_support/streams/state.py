@@ -53,6 +53,10 @@ def _summarise(
     return _checked(found) if found.unit.dtype == FLOAT32 and hardware.has_float64() else found
 
 
+def _without_gaps(x: Any, *, weights: Any = None, dtype: Any = None) -> Columns:
+    return columns.of_moments(moments.accumulate(as_rows(x, None, weights, dtype), diagonal=True))
+
+
 @jax.jit
 def _checked(found: Moments) -> Moments:
     unresolved = flag(~moments.is_well_conditioned(found), Status.UNRESOLVED)
@@ -77,13 +81,17 @@ class Summariser(Estimator):
         if steps is not None:
             # Chunks mostly have one size, so they can afford buckets that pad less.
             n_rows = buckets.round_up(n_rows, 8) if large else buckets.for_rows(n_rows, n_features)
-        wide = self._precise or self._by_column or not large or n_rows < 2 * n_features
+        wide = not large or (not self._by_column and (self._precise or n_rows < 2 * n_features))
         settings: calls.Settings = {"dtype": FLOAT64 if wide and hardware.has_float64() else None}
         if self._by_column:
-            return Job(columns.fit, settings, (n_rows, n_features))
+            return Job(_without_gaps, settings, (n_rows, n_features))
         classes = {"n_classes": n_classes or 1} if self._supervised else {}
         # Threads gain nothing on the one factorisation, and would spin through the next chunk.
         return Job(_summarise, settings | classes, (n_rows, n_features), True, min(n_features, 512))
+
+    def _rescue(self, job: Job, status: int) -> Job | None:
+        untried = status & Status.NON_FINITE and job.fit is _without_gaps
+        return replace(job, fit=columns.fit) if untried else None
 
     def _need(self, job: Job) -> Need:
         size = 0 if self._by_column else job.shape[1]
