@@ -6,11 +6,13 @@ It adds what tests/data/saved/ lacks for the current format version. A released 
 to rewrite one that has not been released, delete it first.
 """
 
+import copy
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.feature_selection import chi2
 
 import jdimred as jd
 from jdimred.io import saved, tables
@@ -43,14 +45,37 @@ CASES = {
     "LinearDiscriminantAnalysis": lambda: jd.LDA(priors=(0.5, 0.25, 0.25)).fit(X, Y),
     "GeneralizedDiscriminantAnalysis": lambda: jd.GDA().fit(X, Y),
     "FactorAnalysis": lambda: jd.FactorAnalysis(1, "minres").fit(X.iloc[:, :1].to_numpy() + NOISE),
+    "TruncatedSVD": lambda: jd.TruncatedSVD(2).fit(X),
+    "KernelPCA": lambda: jd.KernelPCA(2, kernel="rbf").fit(X),
+    "TSNE": lambda: jd.TSNE(perplexity=5, method="fft").fit(X),
+    "UMAP": lambda: jd.UMAP(5, init="random").fit(X),
+    "VarianceThreshold": lambda: jd.VarianceThreshold(0.3).fit(X),
+    "VIFSelector": lambda: jd.VIFSelector().fit(X),
+    "SelectKBest": lambda: jd.SelectKBest(k=2).fit(X, Y),
+    "SelectKBest-of-function": lambda: jd.SelectKBest(chi2, k=2).fit(X, Y),
+    "SequentialFeatureSelector": lambda: jd.SequentialFeatureSelector(cv=3).fit(X, Y),
+    "RFE": lambda: jd.RFE(jd.LDA()).fit(X, Y),
+    "ForestSelector": lambda: jd.ForestSelector(5, n_features_to_select=2).fit(X, Y),
+    "ControlLimits": lambda: jd.control_limits(jd.PCA(2, standardize=True), X, cv=3),
     "Batched": batch,
+    "stream-of-columns": lambda: jd.StandardScaler().partial_fit(X),
+    "stream-of-classes": lambda: jd.LDA().partial_fit(X[:20], Y[:20]),
+    "stream-of-batches": lambda: jd.Batched(jd.PCA(2)).partial_fit([X, X, X[2:]]),
     "Preparation": from_the_command_line,
 }
 
 
 def answers(model):
-    """What a user can get from a model: its attributes, and its results on new rows."""
-    if isinstance(model, jd.Batched):
+    """What a user can get from a model: its attributes, and its results on new rows.
+
+    A stream is first given one more chunk.
+    """
+    if hasattr(model, "contains"):
+        return answers(model.pca) | {"alpha": model.alpha, "contains": model.contains(NEW)}
+    is_batch = isinstance(model, jd.Batched)
+    if "_stream" in vars(model):
+        model = copy.deepcopy(model).partial_fit([NEW] * 3 if is_batch else NEW, Y)
+    if is_batch:
         return {"failed_": model.failed_, "errors_": str(model.errors_)} | answers(model[2])
     rows = NEW.reindex(columns=model.feature_names_in_, fill_value=0.5)
     found = {name: getattr(model, name, None) for name in dir(model) if name[-1] == "_" != name[0]}
@@ -67,7 +92,7 @@ def main():
         if not (folder / f"{name}.npz").exists():
             model = fit()
             np.savez_compressed(folder / f"{name}.answers.npz", **answers(model))
-            jd.io.save(model, folder / f"{name}.npz")
+            jd.save(model, folder / f"{name}.npz")
             print(f"Wrote {folder / name}.npz")
 
 

@@ -98,6 +98,8 @@ def test_apply_repeats_every_step_on_columns_in_any_order():
     old, new = (pd.read_csv(f"{name}/scores.csv", index_col="tag") for name in ("out", "new"))
     assert len(old) == 150
     pd.testing.assert_frame_equal(new, old.drop(columns="Species")[:10], check_dtype=False)
+    # Outside the command nothing would scale the columns, so they must not be accepted.
+    assert load("out/model.npz").feature_names_in_[0] == "Sepal.Length (standardised)"
     table.drop(columns="site").to_csv("short.csv")
     assert "no column 'site'" in run("apply out short.csv", status=1)
 
@@ -126,6 +128,18 @@ def test_a_map_places_its_own_rows_where_they_were(command):
     assert listing() == ["embedding.png", "model.npz", "scores.csv", "summary.json"]
     run("apply out iris --out again")
     assert pd.read_csv("again/scores.csv").equals(pd.read_csv("out/scores.csv"))
+
+
+@pytest.mark.parametrize("method", ["forward", "backward", "rfe", "score"])
+def test_select_finds_the_columns_that_make_the_outcome(method, rng):
+    table = pd.DataFrame(rng.standard_normal((150, 4)), columns=[*"abcd"])
+    table.assign(y=table["b"] - table["d"]).sort_values("y").to_csv("t.csv", index=False)
+    output = run(f"select t.csv --label y -k 2 --method {method} --out out --no-figures")
+    assert re.search(r"[bd] +yes.*\n +[bd] +yes.*\n +[ac] +no", output)
+    assert pd.read_csv("out/selection.csv")["Kept"].tolist() == ["no", "yes", "no", "yes"]
+    run("apply out t.csv --out again")
+    for folder in ("out", "again"):
+        assert pd.read_csv(f"{folder}/scores.csv").iloc[:, 2:].equals(pd.read_csv("t.csv")[[*"bd"]])
 
 
 def test_a_batch_goes_on_past_a_bad_file():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from jdimred import GDA, LDA, PCA, Batched, parallel_analysis, plot
+from jdimred import GDA, LDA, PCA, RFE, Batched, VarianceThreshold, parallel_analysis, plot
 from tests.helpers import close, frame
 
 IRIS = frame("iris")
@@ -97,6 +97,30 @@ def test_a_large_map_is_shuffled_and_named_where_each_class_is_dense(ax, rng):
     assert points.get_sizes() < 1
     assert len(np.unique(points.get_facecolors()[-20:], axis=0)) == 2
     close([own.get_position() for own in ax.texts], [[0, 0], [20, 20]], 0.05)
+
+
+def test_a_selection_path_names_each_step(ax):
+    selector = RFE(n_features_to_select=2).fit(X, Y)
+    path, kept = plot.selection_path(selector, ax=ax).lines
+    close(path.get_xydata(), np.column_stack([[4, 3, 2], selector.scores_]))
+    first, second = X.columns[selector.order_]
+    assert texts(ax.get_xticklabels()) == [
+        "all  (4)",
+        f"\u2212 {first}  (3)",
+        f"\u2212 {second}  (2)",
+    ]
+    assert kept.get_xdata() == [2, 2]
+
+
+def test_importances_are_sorted_and_show_what_was_kept(ax):
+    plot.importances(VarianceThreshold(0.6).fit(X), ax=ax)
+    variances = X.var(ddof=0).sort_values(ascending=False)
+    assert texts(ax.get_yticklabels()) == variances.index.tolist()
+    close([bar.get_width() for bar in ax.patches], variances)
+    assert [(bars.get_label(), len(bars)) for bars in ax.containers] == [
+        ("Kept", 2),
+        ("Dropped", 2),
+    ]
 
 
 def test_names_are_never_read_as_mathematics(ax):

@@ -7,6 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
 
 import jdimred
 from jdimred import GDA, PCA
@@ -55,7 +59,9 @@ def test_a_file_of_every_version_gives_the_answers_it_gave_then(fixture):
         assert "transform" in expected
         for name, value in expected.items():
             if value.dtype.kind == "f":
-                close(found[name], value, 1e-5)
+                # A new row descends to its place in a map, by steps that rounding can change.
+                descends = name == "transform" and "embedding_" in found
+                close(found[name], value, 0.05 if descends else 1e-5)
             else:
                 np.testing.assert_array_equal(found[name], value, name)
 
@@ -68,7 +74,7 @@ def test_a_fresh_fit_is_stored_whole_and_as_the_fixture_was(case, path):
     assert not changed, "The format has changed: see 'Changing the format' in docs/saving.md."
     restored = load(path)
     assert type(restored) is type(model)
-    assert vars(restored).keys() >= model.__getstate__().keys()
+    assert vars(restored).keys() == vars(model).keys()
     np.testing.assert_equal(answers(restored), answers(model))
 
 
@@ -117,6 +123,15 @@ def test_code_is_stored_by_name_only(path):
     with pytest.raises(ValueError, match="without its 'square'"):
         load(path)
     close(load(path, code={"square": kernel}).transform(NEW), model.transform(NEW))
+
+
+@pytest.mark.parametrize("inner", [LogisticRegression(), RandomForestClassifier(3, random_state=0)])
+def test_objects_of_scikit_learn_around_and_inside_a_selector(inner, path):
+    selector = jdimred.RFE(inner, cv=KFold(2, shuffle=True, random_state=1))
+    model = make_pipeline(jdimred.StandardScaler(), selector).fit(X, Y)
+    save(model, path)
+    assert repr(load(path)) == repr(model)
+    np.testing.assert_array_equal(load(path).predict_proba(NEW), model.predict_proba(NEW))
 
 
 def test_a_failed_write_leaves_the_old_file(path, monkeypatch):

@@ -201,11 +201,12 @@ def test_columns_that_are_not_measurements_are_set_aside(read, rng):
         coded=days.strftime("%Y%m%d"),
         remark=[f"{at // 2} " + "word " * 20 for at in range(80)],
         nothing=np.nan,
+        NO=rng.integers(9, size=80),
         acid=rng.integers(9, size=80),
         site=rng.integers(3, size=80),
     )
     data = tables.prepare(read(text))
-    assert list(data.features) == ["acid", "site"]
+    assert list(data.features) == ["NO", "acid", "site"]
     assert data.row_names[3] == "person 3"
     assert data.steps == {
         "Set aside, as names or IDs": ["name", "subjectID"],
@@ -213,7 +214,9 @@ def test_columns_that_are_not_measurements_are_set_aside(read, rng):
         "Set aside, as free text": ["remark"],
         "Set aside, as empty": ["nothing"],
     }
-    told = tables.prepare(read(text), Choices(drop=["acid"], text=["site"], numbers=["subjectID"]))
+    told = tables.prepare(
+        read(text), Choices(drop=["NO", "acid"], text=["site"], numbers=["subjectID"])
+    )
     assert list(told.features) == ["subjectID", "site=0", "site=1", "site=2"]
 
 

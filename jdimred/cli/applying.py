@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jdimred.cli import classes
 from jdimred.cli.result import Listing, Result, by_axis
@@ -27,7 +26,7 @@ def _preparation(model: Any, table: tables.Table, label: str | None) -> Preparat
     names = list(getattr(model, "feature_names_in_", ()))
     label = label and table.find([label])[0]
     kept = getattr(model, "preparation_", None)
-    if kept is not None and kept.names == names:
+    if kept is not None and kept.final_names == names:
         return dataclasses.replace(kept, label=label or kept.label)
     if not names:
         names = [name for name in table.columns if name != label]
@@ -44,10 +43,7 @@ def apply(model: Any, table: tables.Table, label: str | None) -> Result:
     preparation = _preparation(model, table, label)
     has_text_classes = np.asarray(getattr(model, "classes_", [""])).dtype.kind not in "fiu"
     data = tables.prepare_like(table, preparation, has_text_classes)
-    x = data.features
-    if preparation.scaler is not None:
-        x = pd.DataFrame(preparation.scaler.transform(x), columns=x.columns)
-    x = x if hasattr(model, "feature_names_in_") else x.to_numpy()
+    x = data.features if hasattr(model, "feature_names_in_") else data.features.to_numpy()
     projected = [*by_axis(model, model.transform(x)).items()]
     result = Result(type(model).__name__, data, model, scores=lambda: projected, is_new_model=False)
     if hasattr(model, "predict_proba") and not hasattr(model, "get_support"):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import KFold, StratifiedKFold
 
 from jdimred.cli.result import Listing, Result
 from jdimred.io.tables import Prepared
@@ -22,9 +22,10 @@ def labelled_rows(data: Prepared) -> tuple[Any, np.ndarray]:
     return data.features[known], data.labels.data[known]
 
 
-def folds(y: np.ndarray, count: int) -> StratifiedKFold:
-    """Shuffled, as files are often sorted."""
-    return StratifiedKFold(count, shuffle=True, random_state=0)
+def folds(y: np.ndarray, count: int) -> Any:
+    """Shuffled, as files are often sorted, and stratified if every label can be in every fold."""
+    is_even = y.dtype.kind != "f" and np.unique(y, return_counts=True)[1].min() >= count
+    return (StratifiedKFold if is_even else KFold)(count, shuffle=True, random_state=0)
 
 
 def _comparable(labels: np.ndarray, other: np.ndarray) -> np.ndarray:

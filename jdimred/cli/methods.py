@@ -1,6 +1,5 @@
 """Fit each method to a prepared table, and gather what is worth showing."""
 
-import dataclasses
 from contextlib import suppress
 from typing import Any
 
@@ -45,10 +44,7 @@ def _scaled(data: Prepared, standardize: bool) -> tuple[Prepared, list[str]]:
     """The data under a scaler that the model will remember, or a caution if it needs one."""
     if not standardize:
         return data, _unequal_scales(data)
-    scaler = jdimred.StandardScaler().fit(data.features)
-    features = pd.DataFrame(scaler.transform(data.features), columns=data.features.columns)
-    preparation = dataclasses.replace(data.preparation, scaler=scaler)
-    return dataclasses.replace(data, features=features, preparation=preparation), []
+    return data.scaled(jdimred.StandardScaler().fit(data.features)), []
 
 
 def _with_axes(title: str, data: Prepared, model: Any, size: dict[str, Any]) -> Result:

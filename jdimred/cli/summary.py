@@ -17,6 +17,10 @@ _NOT_SHOWN = ("coefficients",)
 _PERCENTAGES = ("share", "accuracy")
 _TITLES = {
     "chi_square": "Chi-square",
+    "search_accuracy": "Accuracy in the search (optimistic)",
+    "search_r2": "R-squared in the search (optimistic)",
+    "out_of_bag_accuracy": "Out-of-bag accuracy",
+    "out_of_bag_r2": "Out-of-bag R-squared",
     "dof": "Degrees of freedom",
     "p_value": "p",
     "rmsea": "RMSEA",

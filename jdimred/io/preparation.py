@@ -51,3 +51,8 @@ class Preparation:
     @property
     def names(self) -> list[str]:
         return [name for rule in self.rules for name in rule.names]
+
+    @property
+    def final_names(self) -> list[str]:
+        """Those after the scaler. They differ, so that the model refuses unscaled columns."""
+        return [name + " (standardised)" * (self.scaler is not None) for name in self.names]

@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from sklearn.base import is_regressor
 
 from jdimred.io import descriptions
 from jdimred.plot import _style
 
 _MOST_NAMED_STEPS = 25
+
+
+def _score_name(selector: Any) -> str:
+    if selector.scoring is not None:
+        return selector.scoring if isinstance(selector.scoring, str) else "Score"
+    if hasattr(selector, "classes_"):
+        return "Accuracy"
+    return "R\u00b2" if selector.estimator is None or is_regressor(selector.estimator) else "Score"
 
 
 def selection_path(selector: Any, *, ax: Axes | None = None) -> Axes:
@@ -42,7 +51,7 @@ def selection_path(selector: Any, *, ax: Axes | None = None) -> Axes:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.set_xlabel("Columns")
     ax.xaxis.set_inverted(bool(is_backward))
-    ax.set_ylabel("Score")
+    ax.set_ylabel(_score_name(selector))
     _style.legend_above(ax)
     return ax
 

@@ -8,7 +8,7 @@ import numpy as np
 from jdimred.io.saved import names
 
 
-def _class(name: str, known: dict[str, Any], package: str) -> Any:
+def _named(name: str, known: dict[str, Any], package: str) -> Any:
     if name not in known:
         raise ValueError(f"The file holds a {name!r}, which this version of {package} lacks.")
     return known[name]
@@ -53,14 +53,20 @@ class Reader:
             case {"code": str(name)}:
                 raise ValueError(f"The model was saved without its {name!r}: pass it in code=.")
             case {"record": str(name), "fields": dict(fields)}:
-                return _class(name, names.RECORDS, "jdimred")(**self._fields(fields))
+                return _named(name, names.RECORDS, "jdimred")(**self._fields(fields))
             case {"estimator": str(name), "settings": dict(settings), "state": dict(state)}:
-                estimator = _class(name, names.ESTIMATORS, "jdimred")(**self._fields(settings))
+                estimator = _named(name, names.ESTIMATORS, "jdimred")(**self._fields(settings))
                 estimator.__setstate__(self._fields(state))
                 return estimator
             case {"scikit-learn": str(name), "state": dict(state)}:
-                cls = _class(name, names.scikit_learn(), "scikit-learn")
+                cls = _named(name, names.scikit_learn(), "scikit-learn")
                 restored = cls.__new__(cls)
                 getattr(restored, "__setstate__", vars(restored).update)(self._fields(state))
                 return restored
+            case {"score_function": str(name)}:
+                return _named(name, names.score_functions(), "scikit-learn")
+            case {"tree": [shape, state]}:
+                tree = names.tree_class()(*self.decode(shape))
+                tree.__setstate__(self.decode(state))
+                return tree
         raise TypeError(f"unknown entry {node!r:.80}")

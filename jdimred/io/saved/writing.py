@@ -48,6 +48,10 @@ class Writer:
             }
         if name := names.name_of(cls, names.scikit_learn()):
             return {"scikit-learn": name, "state": self._fields(value.__getstate__() or {}, where)}
+        if name := names.name_of(value, names.score_functions()):
+            return {"score_function": name}
+        if cls is names.tree_class():
+            return {"tree": self._items(value.__reduce__()[1:], where)}
         raise TypeError(
             f"{where} is a {cls.__name__}, which cannot be stored as data. Pass it, or what holds "
             "it, as code={'name': ...} to both save and load; or use pickle."

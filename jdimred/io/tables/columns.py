@@ -17,7 +17,8 @@ MOST_LEVELS = 30
 _RAREST_SHARE = 0.001
 _LONGEST_LEVEL = 80
 _JUDGED_LEVELS = 2000
-_ID = re.compile(r"(?i:(.*[\W_])?id|index|row|no\.?|#|unnamed: 0|__index_level_\d+__)|.*[a-z]I[dD]")
+_ID = re.compile(r"(?i:(.*[\W_])?id|unnamed: 0|__index_level_\d+__)|.*[a-z]I[dD]")
+_COUNTER = re.compile(r"index|row|no\.?|#|\(column 1\)", re.IGNORECASE)
 _NAMED_AS_DATE = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
 _CODE_FOR_GAP = re.compile(r"-(1|9+)")
 
@@ -53,11 +54,13 @@ def is_named_as_id(name: str) -> bool:
 
 def is_identifier(name: str, values: np.ndarray, is_first: bool) -> bool:
     """Whether whole numbers name rows: by the column's name, or by counting down the first."""
-    if not (is_first or is_named_as_id(name)) or np.nansum(np.abs(values % 1)):
+    is_named = is_named_as_id(name) or _COUNTER.fullmatch(name)
+    if not (is_first or is_named) or np.nansum(np.abs(values % 1)):
         return False
-    if name == "(column 1)":
-        return len(np.unique(values)) == len(values)
-    return is_named_as_id(name) or (len(values) >= 10 and bool((np.diff(values) == 1).all()))
+    if _COUNTER.fullmatch(name):
+        # Elsewhere, "index" and "NO" may well be measurements.
+        return len(np.unique(values)) == len(values) and (is_first or all(np.diff(values) > 0))
+    return is_named_as_id(name) or (len(values) >= 10 and all(np.diff(values) == 1))
 
 
 def is_coded_date(name: str, known: np.ndarray) -> bool:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,12 @@ class Prepared:
     row_names: np.ndarray | None
     preparation: Preparation
     steps: dict[str, list[str]]
+
+    def scaled(self, scaler: Any) -> "Prepared":
+        preparation = replace(self.preparation, scaler=scaler)
+        values = scaler.transform(self.features)
+        features = pd.DataFrame(values, columns=preparation.final_names, copy=False)
+        return replace(self, features=features, preparation=preparation)
 
 
 class _Matrix:
@@ -197,4 +204,5 @@ def prepare_like(table: Table, preparation: Preparation, text_labels: bool = Tru
             step = f"pooled as {POOL}" if POOL in rule.levels else "taken as the average level"
             table.note(f"Rare or unseen levels {step}", [f"{name}={own}" for own in unknown])
     table.note("Not used by the model", [own for own in table.columns if own not in (label, namer)])
-    return matrix.finish(preparation, labels, names)
+    data = matrix.finish(preparation, labels, names)
+    return data if preparation.scaler is None else data.scaled(preparation.scaler)
