@@ -12,10 +12,9 @@ from sklearn.base import clone
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.utils.estimator_checks import check_estimator
 
-from jdimred import Batched
+from jdimred import TSNE, UMAP, Batched
 from jdimred._numerics import hardware
 from jdimred._runtime import progress, stages
-from jdimred.estimators.embedding import TSNE, UMAP
 from tests.helpers import close
 from tests.test_lowering import faults
 

@@ -8,12 +8,12 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn import manifold
 
+from jdimred import neighbor_recall, trustworthiness
 from jdimred._numerics import hardware, indexing
 from jdimred._numerics.stages import TRACED
 from jdimred._runtime.stages import HostStages
 from jdimred.core import Status, neighbours
 from jdimred.core._embedding import graph as graphs
-from jdimred.estimators.embedding import neighbor_recall, trustworthiness
 from tests.helpers import close
 
 K = 10

@@ -1,12 +1,19 @@
 """A long fit as a sequence of stages, which one program or the host may drive."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 Result = TypeVar("Result")
+
+
+class Descent(NamedTuple):
+    """Independent ``force(step, state, terms)``, and ``move(step, state, terms, *forces)``."""
+
+    forces: tuple[Callable[..., Array], ...]
+    move: Callable[..., Any]
 
 
 class Stages:
@@ -31,23 +38,22 @@ class Stages:
         indices = jnp.arange(count, dtype=jnp.int32)
         return lax.map(lambda index: stage(index, *data, **settings), indices)
 
-    def repeat(
-        self,
-        label: str,
-        stage: Callable[..., Result],
-        count: int,
-        state: Result,
-        /,
-        *data: Any,
-        **settings: Any,
+    def descend(
+        self, label: str, descent: Descent, count: int, state: Result, terms: Any
     ) -> Result:
-        """``state = stage(step, state, *data)`` for each step below ``count``."""
-        return steps(jnp.int32(0), jnp.int32(count), state, *data, stage=stage, **settings)
+        """The state after ``count`` steps."""
+        return steps(jnp.int32(0), jnp.int32(count), state, terms, descent=descent)
 
 
-def steps(start: Any, stop: Any, state: Any, *data: Any, stage: Any, **settings: Any) -> Any:
-    """A stretch of `Stages.repeat`."""
-    return lax.fori_loop(start, stop, lambda at, now: stage(at, now, *data, **settings), state)
+def steps(start: Any, stop: Any, state: Result, terms: Any, descent: Descent) -> Result:
+    """A stretch of `Stages.descend`."""
+
+    def step(at: Array, state: Result) -> Result:
+        return descent.move(
+            at, state, terms, *(force(at, state, terms) for force in descent.forces)
+        )
+
+    return lax.fori_loop(start, stop, step, state)
 
 
 TRACED = Stages()

@@ -4,6 +4,7 @@ Both measures read the rank, among all rows, of each of a point's neighbours in 
 Rows at the same distance share the better rank.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -35,7 +36,8 @@ def _block_ranks(
     mapped = nearest.exact(points[own], own, points, everyone, centre, count).indices
     others = own[:, None] != jnp.arange(len(rows))
 
-    def judge(distances: Array) -> tuple[Array, Array]:
+    def judge(distances_to: Callable[[Array], Array]) -> tuple[Array, Array]:
+        distances = distances_to(rows)
         reached = jnp.take_along_axis(distances, mapped, axis=1)
         distances = jnp.where(others, distances, jnp.inf)
 
@@ -45,8 +47,8 @@ def _block_ranks(
         return jax.lax.map(rank, reached.T).T, jnp.max(reached, axis=1)
 
     if given:
-        return judge(rows[own])[0]
-    return nearest.compare(judge, rows[own], rows, nearest.middle(rows, everyone))
+        return judge(lambda matrix: matrix[own])[0]
+    return nearest.compare(judge, rows[own], nearest.middle(rows, everyone))
 
 
 def _ranks(

@@ -6,34 +6,38 @@ in the map. Reference: van der Maaten and Hinton, "Visualizing data using t-SNE"
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
 from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.stages import TRACED, Stages
+from jdimred._numerics.stages import TRACED, Descent, Stages
 from jdimred._numerics.status import spoil
 from jdimred.core import neighbours
 from jdimred.core._embedding import affinities, descent, field, maps, student
 from jdimred.core._embedding import graph as graphs
 from jdimred.core._embedding import start as starts
+from jdimred.core._embedding.descent import Motion
 from jdimred.core._embedding.graph import Graph
 from jdimred.core._model import model
 from jdimred.core.neighbours import Neighbours
 
 METHODS = ("auto", "exact", "fft")
-N_STEPS = 500
+N_STEPS = 350
 
 # By number of components, the rows up to which summing over all pairs is the quicker way.
 _MOST_EXACT_ROWS = {1: 1024, 2: 3072, 3: 12_288}
 _START_SPREAD = 1e-2
-_EARLY_SHARE = 0.2
-_MOMENTUM = (0.8, 0.9)
-_LATE = 1.0
+# The first quarter of the steps are the early ones. Rates are for each row, and both pairs were
+# chosen for the least divergence in few steps.
+_EARLY_PART = 4
+_RATES = (0.25, 0.5)
+_MOMENTA = (0.8, 0.9)
 _PLACING_NEIGHBOURS = 15
 _PLACING_PERPLEXITY = 5.0
 _PLACING_RATE = 0.5
@@ -67,23 +71,43 @@ class TSNEModel(maps.Map):
     field: field.Field | None
 
 
-def _size(present: Array, like: Array) -> Array:
-    return jnp.sum(present, dtype=like.dtype)
+class _Terms(NamedTuple):
+    """What the descent reads. The last three are for the early steps, and then for the others."""
+
+    graph: Graph
+    present: Array
+    n_steps: Array
+    exaggerations: Array
+    rates: Array
+    momenta: Array
 
 
 def _conditional(found: Neighbours, perplexity: ArrayLike) -> tuple[Array, Array]:
     """``p_j|i``, and the perplexity that it has."""
-    others = _size(found.space.present, found.distances) - 1
+    others = jnp.sum(found.space.present, dtype=found.distances.dtype) - 1
     perplexity = jnp.asarray(perplexity, others.dtype)
     # With a perplexity of all the other rows every affinity is the same, and no map is better.
     perplexity = jnp.where(perplexity < others, perplexity, jnp.maximum(others / 3, 1))
     return affinities.gaussian(found.distances, perplexity), perplexity
 
 
-def _joint(indices: Array, conditional: Array, returned: Array) -> Graph:
-    weights = conditional + jnp.maximum(returned, 0)
-    total = 2 * jnp.sum(conditional)
-    return graphs.join(indices, weights * reciprocal(total), returned >= 0)
+def _terms(
+    indices: Array,
+    conditional: Array,
+    returned: Array,
+    present: Array,
+    n_steps: ArrayLike,
+    early_exaggeration: ArrayLike,
+    learning_rate: ArrayLike | None,
+) -> _Terms:
+    real = partial(jnp.asarray, dtype=conditional.dtype)
+    joint = (conditional + jnp.maximum(returned, 0)) * reciprocal(2 * jnp.sum(conditional))
+    exaggerations = jnp.stack([real(early_exaggeration), real(1)])
+    # The attraction allows longer steps the more rows share it (Belkina et al., 2019).
+    rates = real(jnp.sum(present)) * real(_RATES) / exaggerations
+    rates = rates if learning_rate is None else jnp.full(2, real(learning_rate))
+    graph = graphs.join(indices, joint, returned >= 0)
+    return _Terms(graph, present, jnp.int32(n_steps), exaggerations, rates, real(_MOMENTA))
 
 
 def _potential(points: Array, present: Array, exact: bool) -> tuple[Array, Array, Any]:
@@ -94,69 +118,46 @@ def _potential(points: Array, present: Array, exact: bool) -> tuple[Array, Array
     return jnp.sum(jnp.where(present, values - 1, 0)), slopes, grid
 
 
-def _rate(learning_rate: ArrayLike | None, n_rows: Array, exaggeration: ArrayLike) -> Array:
-    """By default the longest step that the attraction allows (Belkina et al., 2019)."""
-    if learning_rate is None:
-        return n_rows / (4 * exaggeration)
-    return jnp.asarray(learning_rate, n_rows.dtype)
+def _attraction(_: Array, motion: Motion, terms: _Terms) -> Array:
+    return graphs.by_row(terms.graph, motion.points, student.attraction)
 
 
-def _step(
-    step: Array,
-    motion: descent.Motion,
-    graph: Graph,
-    present: Array,
-    n_early: ArrayLike,
-    early_exaggeration: ArrayLike,
-    learning_rate: ArrayLike | None,
-    exact: bool,
-) -> descent.Motion:
-    points = motion.points
-    real = partial(jnp.asarray, dtype=points.dtype)
-    early = real(step) < n_early
-    exaggeration = jnp.where(early, real(early_exaggeration), 1)
-    total, slopes, _ = _potential(points, present, exact)
-    attraction = graphs.by_row(graph, points, student.attraction)
-    forces = 2 * (exaggeration * attraction - slopes * reciprocal(total)) * present[:, None]
-    rate = _rate(learning_rate, _size(present, points), exaggeration) * jnp.where(
-        early, 1, real(_LATE)
-    )
-    motion = descent.with_gains(motion, forces, rate, real(_MOMENTUM)[1 - early])
-    return motion._replace(points=starts.centred(motion.points, present))
+def _repulsion(_: Array, motion: Motion, terms: _Terms, exact: bool) -> Array:
+    total, slopes, _grid = _potential(motion.points, terms.present, exact)
+    return slopes * -reciprocal(total) * terms.present[:, None]
+
+
+def _move(
+    step: Array, motion: Motion, terms: _Terms, attraction: Array, repulsion: Array
+) -> Motion:
+    phase = (step >= terms.n_steps // _EARLY_PART).astype(jnp.int32)
+    forces = 2 * (terms.exaggerations[phase] * attraction + repulsion)
+    return descent.with_gains(motion, forces, terms.rates[phase], terms.momenta[phase])
+
+
+_DESCENTS = {
+    exact: Descent((_attraction, partial(_repulsion, exact=exact)), _move)
+    for exact in (False, True)
+}
 
 
 def _finish(
-    points: Array,
-    found: Neighbours,
-    graph: Graph,
-    perplexity: Array,
-    early_exaggeration: ArrayLike,
-    learning_rate: ArrayLike | None,
-    n_iter: ArrayLike,
-    exact: bool,
+    points: Array, found: Neighbours, terms: _Terms, perplexity: Array, exact: bool
 ) -> TSNEModel:
     def divergence(here: Array, there: Array, weights: Array) -> Array:
         return jnp.sum(xlogy(weights, weights) - weights * student.log_kernel(here, there), axis=1)
 
-    present = found.space.present
-    total, _, grid = _potential(points, present, exact)
-    kl = jnp.sum(graphs.by_segment(graph, points, divergence)) + xlogy(
-        jnp.sum(graph.degrees), total
-    )
-    rate = _rate(learning_rate, _size(present, points), 1.0)
+    points = starts.centred(points, terms.present)
+    total, _, grid = _potential(points, terms.present, exact)
+    kl = jnp.sum(graphs.by_segment(terms.graph, points, divergence))
     within_reach = (perplexity < found.indices.shape[1]) | (perplexity == 1)
-    valid = (
-        (perplexity >= 1)
-        & within_reach
-        & (jnp.asarray(early_exaggeration, rate.dtype) >= 1)
-        & (rate >= 0)
-    )
+    valid = (perplexity >= 1) & within_reach & (terms.exaggerations[0] >= 1) & (terms.rates[1] >= 0)
     fitted = TSNEModel(
         **maps.fields(points, found, valid),
-        kl_divergence=kl,
+        kl_divergence=kl + xlogy(jnp.sum(terms.graph.degrees), total),
         perplexity=perplexity,
-        learning_rate=rate,
-        n_iter=jnp.asarray(n_iter, jnp.int32),
+        learning_rate=terms.rates[1],
+        n_iter=terms.n_steps,
         field=grid,
     )
     return spoil(fitted, fitted.status)
@@ -187,9 +188,9 @@ def fit_neighbours(
     perplexity : float
         The effective number of neighbours of each row.
     early_exaggeration : float
-        The factor on P during the first fifth of the steps.
+        The factor on P during the first quarter of the steps.
     learning_rate : float, optional
-        By default ``n / 4`` over the exaggeration in force.
+        By default ``n / (4 early_exaggeration)`` at first, and then ``n / 2``.
     max_iter : int
         The number of steps.
     init : {"pca", "spectral", "random"}
@@ -207,22 +208,16 @@ def fit_neighbours(
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, got {method!r}.")
     few = len(found.indices) <= _MOST_EXACT_ROWS[n_components]
-    settings = {
-        "early_exaggeration": early_exaggeration,
-        "learning_rate": learning_rate,
-        "exact": few if method == "auto" else method == "exact",
-    }
+    exact = few if method == "auto" else method == "exact"
     conditional, reached = stages.call(_conditional, found, perplexity=perplexity)
-    returned = graphs.returned(stages, found.indices, conditional)
-    graph = stages.call(_joint, found.indices, conditional, returned)
+    links = (found.indices, conditional, graphs.returned(stages, found.indices, conditional))
+    schedule = {"early_exaggeration": early_exaggeration, "learning_rate": learning_rate}
+    terms = stages.call(_terms, *links, found.space.present, np.int32(max_iter), **schedule)
     motion = starts.choose(
-        stages, init, start, found.space, graph, key, n_components, _START_SPREAD
+        stages, init, start, found.space, terms.graph, key, n_components, _START_SPREAD
     )
-    data = (graph, found.space.present)
-    n_early = _EARLY_SHARE * max_iter
-    motion = stages.repeat("t-SNE", _step, max_iter, motion, *data, n_early=n_early, **settings)
-    n_iter = float(max_iter)
-    return stages.call(_finish, motion.points, found, graph, reached, n_iter=n_iter, **settings)
+    motion = stages.descend("t-SNE", _DESCENTS[exact], max_iter, motion, terms)
+    return stages.call(_finish, motion.points, found, terms, reached, exact=exact)
 
 
 @partial(jax.jit, static_argnames=(*_STATIC, "n_neighbors", "metric", "stages"))

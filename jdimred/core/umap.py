@@ -11,30 +11,33 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics.indexing import scrambled, take
+from jdimred._numerics.indexing import take
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.stages import TRACED, Stages
+from jdimred._numerics.stages import TRACED, Descent, Stages
 from jdimred._numerics.status import spoil
 from jdimred.core import neighbours
 from jdimred.core._embedding import affinities, descent, maps, membership
 from jdimred.core._embedding import graph as graphs
 from jdimred.core._embedding import start as starts
+from jdimred.core._embedding.descent import Motion
 from jdimred.core._embedding.graph import Graph
-from jdimred.core._embedding.membership import Curve
+from jdimred.core._embedding.membership import Crowd, Curve
 from jdimred.core._model import model
 from jdimred.core.neighbours import Neighbours
 
 # What each point sees in one epoch.
 _NEIGHBOURS_DRAWN = 8
 _STRANGERS_DRAWN = 16
-_START_SPREAD = 4.0
-_RATE = 0.5
+_SHARING = 128
+# In units of the spread. A start as wide as the finished map need not spend epochs growing.
+_START_SPREAD = 6.0
+_RATE = 1.0
 _PLACING_RATE = 0.1
-_BOOST = 1.5
 _STATIC = ("n_components", "n_epochs", "init")
 
 
@@ -48,7 +51,7 @@ class UMAPModel(maps.Map):
         NaN for a masked row.
     indices, memberships : (n, k)
         Each row's neighbours, or -1, and the symmetric weights of the graph's edges to them.
-    a, b : float
+    a, b, spread : float
     repulsion : float
         The weight of the strangers against that of the neighbours.
     seed, status : int
@@ -60,21 +63,24 @@ class UMAPModel(maps.Map):
     memberships: Array
     a: Array
     b: Array
+    spread: Array
     repulsion: Array
     seed: Array
 
 
-class _Draws(NamedTuple):
-    """Sets of neighbours (s, n, w) that take turns, and the present rows to draw strangers from."""
+class _Terms(NamedTuple):
+    """What the descent reads. The sets of ``neighbours`` (s, n, w) take turns."""
 
     neighbours: Array
-    members: Array
-    n_members: Array
-    seed: Array
+    crowd: Crowd
+    curve: Curve
+    repulsion: Array
+    rate: Array
+    n_epochs: Array
 
 
 def default_epochs(n_rows: int) -> int:
-    return 500 if n_rows <= 10_240 else 120
+    return 500 if n_rows <= 10_240 else 100
 
 
 def _union(a: Array, b: Array) -> Array:
@@ -102,82 +108,72 @@ def _graph(
     return graphs.join(indices, weights, returned >= 0), weights
 
 
-def _members(present: Array) -> tuple[Array, Array]:
-    return jnp.nonzero(present, size=len(present))[0].astype(jnp.int32), jnp.sum(present)
-
-
-def _draws(graph: Graph, present: Array, key: Array | None, n_neighbors: int) -> _Draws:
-    seed, sets = starts.seed_of(key), min(max(n_neighbors // 2, 4), 32)
-    drawn = graphs.draws(graph, sets * _NEIGHBOURS_DRAWN, seed)
-    # The draws are in order of the edges, so every set takes from all along it.
-    drawn = drawn.reshape(_NEIGHBOURS_DRAWN, sets, -1).transpose(1, 2, 0)
-    return _Draws(drawn, *_members(present), seed)
-
-
-def _strangers(members: Array, count: Array, seed: Array, step: Array, sets: int) -> Array:
-    """Present rows (sets, w), drawn afresh for each step."""
-    numbers = jnp.arange(sets * _STRANGERS_DRAWN, dtype=jnp.uint32).reshape(sets, -1)
-    bits = scrambled(numbers, scrambled(step + 1, seed))
-    return take(members, bits % jnp.maximum(count, 1).astype(jnp.uint32))
-
-
-def _epoch(
-    step: Array,
-    motion: descent.Motion,
-    draws: _Draws,
-    curve: Curve,
-    repulsion: Array,
-    n_epochs: ArrayLike,
-    learning_rate: ArrayLike,
-) -> descent.Motion:
-    points = motion.points
-    (n_rows, n_components), size = points.shape, min(len(points), 128)
-    drawn = draws.neighbours[step % len(draws.neighbours)]
-    attraction = curve.attraction(points, lax.optimization_barrier(take(points, drawn)))
-    # Rows share their strangers in blocks, which saves nearly all of the gathers.
-    sets = -(-n_rows // size)
-    strangers = take(points, _strangers(draws.members, draws.n_members, draws.seed, step, sets))
-    blocks = jnp.pad(points, ((0, sets * size - n_rows), (0, 0))).reshape(sets, size, n_components)
-    pushes = jax.vmap(curve.repulsion)(blocks, lax.optimization_barrier(strangers[:, None]))
-    forces = attraction + repulsion * nearest.joined(pushes, n_rows)
-    return descent.with_adam(motion, forces, step, n_epochs, _RATE * learning_rate)
-
-
-def _constants(
-    like: Array,
+def _terms(
+    graph: Graph,
+    present: Array,
+    key: Array | None,
+    n_epochs: Array,
+    n_neighbors: int,
     min_dist: ArrayLike,
     spread: ArrayLike,
     repulsion_strength: ArrayLike,
     negative_sample_rate: ArrayLike,
     learning_rate: ArrayLike,
-    target_weight: ArrayLike,
-) -> tuple[Curve, Array, Array]:
-    """The curve, the weight of the strangers, and whether all settings are in range."""
-    min_dist, spread = jnp.asarray(min_dist, like.dtype), jnp.asarray(spread, like.dtype)
-    repulsion = jnp.asarray(repulsion_strength * negative_sample_rate, like.dtype) * _BOOST
-    valid = (min_dist >= 0) & (min_dist <= spread) & (spread > 0) & (repulsion >= 0)
-    rate, share = (jnp.asarray(value, like.dtype) for value in (learning_rate, target_weight))
-    valid &= (rate >= 0) & (share >= 0) & (share <= 1)
-    return membership.fitted(min_dist, spread), repulsion, valid
+) -> _Terms:
+    real = partial(jnp.asarray, dtype=graph.weights.dtype)
+    seed, sets = starts.seed_of(key), min(max(n_neighbors // 3, 4), 32)
+    drawn = graphs.draws(graph, sets * _NEIGHBOURS_DRAWN, seed)
+    return _Terms(
+        # The draws are in the order of the edges, so every set takes from all along it.
+        drawn.reshape(_NEIGHBOURS_DRAWN, sets, -1).transpose(1, 2, 0),
+        Crowd.of(present, seed),
+        membership.fitted(real(min_dist), real(spread)),
+        real(repulsion_strength) * real(negative_sample_rate),
+        _RATE * real(learning_rate) * real(spread),
+        n_epochs,
+    )
+
+
+def _attraction(step: Array, motion: Motion, terms: _Terms) -> Array:
+    there = take(motion.points, terms.neighbours[step % len(terms.neighbours)])
+    return terms.curve.attraction(motion.points, lax.optimization_barrier(there))
+
+
+def _repulsion(step: Array, motion: Motion, terms: _Terms) -> Array:
+    # Rows share their strangers in blocks, which saves nearly all of the gathers.
+    n_rows = len(motion.points)
+    size = min(n_rows, _SHARING)
+    sets = -(-n_rows // size)
+    strangers = take(motion.points, terms.crowd.draw(step, (sets, 1, _STRANGERS_DRAWN)))
+    blocks = jnp.pad(motion.points, ((0, sets * size - n_rows), (0, 0))).reshape(sets, size, -1)
+    pushes = jax.vmap(terms.curve.repulsion)(blocks, lax.optimization_barrier(strangers))
+    return terms.repulsion * nearest.joined(pushes, n_rows)
+
+
+def _move(
+    step: Array, motion: Motion, terms: _Terms, attraction: Array, repulsion: Array
+) -> Motion:
+    return descent.with_adam(motion, attraction + repulsion, step, terms.n_epochs, terms.rate)
+
+
+_DESCENT = Descent((_attraction, _repulsion), _move)
 
 
 def _finish(
-    points: Array,
-    found: Neighbours,
-    weights: Array,
-    curve: Curve,
-    repulsion: Array,
-    seed: Array,
-    valid: Array,
+    points: Array, found: Neighbours, weights: Array, terms: _Terms, target_weight: ArrayLike
 ) -> UMAPModel:
+    share = jnp.asarray(target_weight, points.dtype)
+    valid = (terms.curve.a > 0) & (terms.repulsion >= 0) & (terms.rate >= 0)
+    valid &= (share >= 0) & (share <= 1)
     fitted = UMAPModel(
         **maps.fields(starts.centred(points, found.space.present), found, valid),
         indices=found.indices,
         memberships=weights,
-        a=curve.a,
-        b=curve.b,
-        repulsion=repulsion,
-        seed=seed,
+        a=terms.curve.a,
+        b=terms.curve.b,
+        spread=terms.curve.spread,
+        repulsion=terms.repulsion,
+        seed=terms.crowd.seed,
     )
     return spoil(fitted, fitted.status)
 
@@ -230,26 +226,27 @@ def fit_neighbours(
         raise ValueError(f"n_components must be a positive integer, got {n_components}.")
     n_rows, n_neighbors = found.indices.shape
     n_epochs = default_epochs(n_rows) if n_epochs is None else n_epochs
-    curve, repulsion, valid = stages.call(
-        _constants,
-        found.space.unit,
+    directed = stages.call(affinities.fuzzy, found.distances)
+    links = (found.indices, directed, graphs.returned(stages, found.indices, directed))
+    graph, weights = stages.call(_graph, *links, y, target_weight=target_weight)
+    terms = stages.call(
+        _terms,
+        graph,
+        found.space.present,
+        key,
+        np.int32(n_epochs),
+        n_neighbors=n_neighbors,
         min_dist=min_dist,
         spread=spread,
         repulsion_strength=repulsion_strength,
         negative_sample_rate=negative_sample_rate,
         learning_rate=learning_rate,
-        target_weight=target_weight,
     )
-    directed = stages.call(affinities.fuzzy, found.distances)
-    links = (found.indices, directed, graphs.returned(stages, found.indices, directed))
-    graph, weights = stages.call(_graph, *links, y, target_weight=target_weight)
     motion = starts.choose(
-        stages, init, start, found.space, graph, key, n_components, _START_SPREAD
+        stages, init, start, found.space, graph, key, n_components, _START_SPREAD * spread
     )
-    draws = stages.call(_draws, graph, found.space.present, key, n_neighbors=n_neighbors)
-    schedule = {"n_epochs": float(n_epochs), "learning_rate": learning_rate}
-    motion = stages.repeat("UMAP", _epoch, n_epochs, motion, draws, curve, repulsion, **schedule)
-    return stages.call(_finish, motion.points, found, weights, curve, repulsion, draws.seed, valid)
+    motion = stages.descend("UMAP", _DESCENT, n_epochs, motion, terms)
+    return stages.call(_finish, motion.points, found, weights, terms, target_weight=target_weight)
 
 
 @partial(jax.jit, static_argnames=(*_STATIC, "n_neighbors", "metric", "stages"))
@@ -277,12 +274,13 @@ def transform(model: UMAPModel, x: ArrayLike) -> Array:
 
     All meet the same strangers, so none depends on another. A training row gets its own place.
     """
-    known, curve = maps.known_points(model), Curve(model.a, model.b)
-    members = _members(model.space.present)
+    known, curve = maps.known_points(model), Curve(model.a, model.b, model.spread)
+    crowd = Crowd.of(model.space.present, model.seed)
 
     def forces(step: Array, points: Array, anchors: Array, weights: Array) -> Array:
-        strangers = take(known, _strangers(*members, model.seed, step, 4).reshape(1, -1))
+        strangers = take(known, crowd.draw(step, (1, 4 * _STRANGERS_DRAWN)))
         attraction = curve.attraction(points, anchors, weights * anchors.shape[1])
         return attraction + model.repulsion * curve.repulsion(points, strangers)
 
-    return maps.place(model, x, model.indices.shape[1], affinities.fuzzy, forces, _PLACING_RATE)
+    rate = _PLACING_RATE * model.spread
+    return maps.place(model, x, model.indices.shape[1], affinities.fuzzy, forces, rate)

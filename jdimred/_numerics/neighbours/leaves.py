@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jdimred._numerics.indexing import sum_by
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.products import matmul
 from jdimred._numerics.scales import reciprocal
 
-_MOST_LEAVES = 4096
-_SAMPLE = 48
+MOST_LEAVES = 4096
+_SAMPLE = 64
 _POWER_STEPS = 3
 # A row this many mean squared distances from its leaf's mean is left out of the centre.
 _STRAY = 4
@@ -27,7 +28,7 @@ class Leaves(NamedTuple):
 
 def shape_for(n_rows: int) -> tuple[int, int]:
     """The number of leaves, a power of two, and their size."""
-    count = min(1 << ((n_rows - 1) // nearest.block_rows()).bit_length(), _MOST_LEAVES)
+    count = min(1 << ((n_rows - 1) // nearest.block_rows()).bit_length(), MOST_LEAVES)
     return count, -(-n_rows // count)
 
 
@@ -52,6 +53,32 @@ def _principal_direction(rows: Array, present: Array) -> Array:
     return direction * reciprocal(jnp.max(jnp.abs(direction)))
 
 
+def _halved(keys: Array, first: Array, half: Array) -> Array:
+    """The place of each key (L, b) once the ``half`` lowest of its node are moved to the front.
+
+    ``first`` is the first leaf of each leaf's node. Bisection is many times quicker than a sort.
+    """
+
+    def total(marks: Array) -> Array:
+        return sum_by(first, jnp.sum(marks, axis=1, dtype=jnp.int32), len(first))[first, None]
+
+    def before(marks: Array) -> Array:
+        running = jnp.cumsum(marks.reshape(-1), dtype=jnp.int32).reshape(marks.shape) - marks
+        return running - running[first, :1]
+
+    def refine(bit: Array, median: Array) -> Array:
+        higher = median + (jnp.int32(1) << (31 - bit))
+        return jnp.where(total(keys < higher) <= half, higher, median)
+
+    lowest = jnp.full((len(keys), 1), jnp.iinfo(jnp.int32).min, jnp.int32)
+    median = lax.fori_loop(jnp.int32(0), jnp.int32(32), refine, lowest)
+    low = (keys < median) | (
+        (keys == median) & (before(keys == median) < half - total(keys < median))
+    )
+    place, lows = jnp.arange(keys.size, dtype=jnp.int32).reshape(keys.shape), before(low)
+    return jnp.where(low, place[first, :1] + lows, place + half - lows)
+
+
 def grow(rows: Array, present: Array) -> Leaves:
     """Cut the rows into leaves. Absent rows gather in the last ones."""
     count, size = shape_for(len(rows))
@@ -66,8 +93,8 @@ def grow(rows: Array, present: Array) -> Leaves:
         sample = order[first[:, None] * size + steps]
         directions = jax.vmap(_principal_direction)(rows[sample], sample >= 0)
         scores = jax.vmap(matmul)(rows[order].reshape(count, size, -1), directions)
-        keys = jnp.where(order >= 0, scores.reshape(-1), jnp.inf)
-        return lax.sort((jnp.repeat(first, size), keys, order), num_keys=2, is_stable=False)[2]
+        keys = nearest.ordinals(jnp.where(order.reshape(count, size) >= 0, scores, jnp.inf))
+        return order.at[_halved(keys, first, span * size // 2).reshape(-1)].set(order)
 
     depth = jnp.int32(count.bit_length() - 1)
     indices = lax.fori_loop(jnp.int32(0), depth, cut, order).reshape(count, size)

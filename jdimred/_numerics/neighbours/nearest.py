@@ -1,7 +1,7 @@
-"""The nearest of a stream of candidates, for one block of queries."""
+"""Distances from one block of queries, and their exact neighbours."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -65,6 +65,12 @@ def smallest(values: Array, count: int) -> tuple[Array, Array]:
     return -negated, positions
 
 
+def ordinals(values: Array) -> Array:
+    """int32 in the order of the values, whose minima and digits are cheap."""
+    bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
 def by_products(queries: Array, rows: Array) -> Array:
     """Squared distances (m, n), which lose digits for rows far from the origin."""
     lengths = jnp.sum(queries**2, axis=1)[:, None] + jnp.sum(rows**2, axis=1)
@@ -80,56 +86,24 @@ def _by_differences(queries: Array, rows: Array) -> Array:
 
 
 def compare(
-    judge: Callable[[Array], tuple[Result, Array]], queries: Array, rows: Array, centre: Array
+    judge: Callable[[Callable[[Array], Array]], tuple[Result, Array]], queries: Array, centre: Array
 ) -> Result:
-    """What ``judge`` makes of the squared distances (m, n) from queries to rows.
+    """What ``judge`` makes of a function from rows to their squared distances (m, n) to queries.
 
     It also returns the squared distance (m,) on which each verdict turns. Where products about
     ``centre`` cannot resolve that, as in a tight group far away, differences are taken instead.
     """
-    if rows.shape[1] <= _MOST_DIRECT_COLUMNS:
-        return judge(_by_differences(queries, rows))[0]
+    if queries.shape[1] <= _MOST_DIRECT_COLUMNS:
+        return judge(partial(_by_differences, queries))[0]
     centred = laid_out(queries - centre)
-    verdict, decisive = judge(by_products(centred, laid_out(rows - centre)))
-    lost = decisive * _TOLERANCE < eps(rows.dtype) * jnp.sum(centred**2, axis=1)
+    verdict, decisive = judge(lambda rows: by_products(centred, laid_out(rows - centre)))
+    lost = decisive * _TOLERANCE < eps(queries.dtype) * jnp.sum(centred**2, axis=1)
 
     def repaired() -> Result:
-        careful = judge(_by_differences(queries, rows))[0]
+        careful = judge(partial(_by_differences, queries))[0]
         return jax.tree.map(lambda a, b: jnp.where(lost[:, None], a, b), careful, verdict)
 
     return rarely(jnp.any(lost), repaired, verdict)
-
-
-def among(
-    candidates: Callable[[Array], tuple[Array, Array]],
-    rounds: ArrayLike,
-    queries: Array,
-    own: Array,
-    centre: Array,
-    count: int,
-) -> Array:
-    """The indices (m, count) of the nearest candidates other than each query's ``own`` index.
-
-    ``candidates(round)`` gives rows and their indices, of which negative ones are passed over.
-    """
-
-    def merge(round_: Array, best: Nearest) -> Nearest:
-        rows, indices = candidates(round_)
-        barred = (indices < 0) | (indices == own[:, None])
-
-        def judge(squares: Array) -> tuple[Nearest, Array]:
-            squares = jnp.where(barred, jnp.inf, squares).astype(jnp.float32)
-            kept, places = smallest(jnp.concatenate([best.distances, squares], axis=1), count)
-            earlier = jnp.take_along_axis(best.indices, places, axis=1, mode="clip")
-            fresh = indices.at[jnp.maximum(places - count, 0)].get(mode="clip")
-            return Nearest(jnp.where(places < count, earlier, fresh), kept), kept[:, -1]
-
-        return compare(judge, queries, rows, centre)
-
-    shape = (len(queries), count)
-    nothing = Nearest(jnp.full(shape, -1, jnp.int32), jnp.full(shape, jnp.inf, jnp.float32))
-    best = lax.fori_loop(jnp.int32(0), jnp.asarray(rounds, jnp.int32), merge, nothing)
-    return jnp.where(best.distances < jnp.inf, best.indices, -1)
 
 
 def measured(queries: Array, rows: Array, indices: Array) -> Nearest:
@@ -146,7 +120,18 @@ def exact(
     rounds = -(-len(rows) // (16 * block_rows()))
     size, indices = -(-len(rows) // rounds), numbered(present)
 
-    def candidates(round_: Array) -> tuple[Array, Array]:
-        return block_of(rows, round_, size), block_of(indices, round_, size, -1)
+    def judge(squares_to: Callable[[Array], Array]) -> tuple[Array, Array]:
+        def merge(round_: Array, best: Nearest) -> Nearest:
+            offered = block_of(indices, round_, size, -1)
+            squares = squares_to(block_of(rows, round_, size)).astype(jnp.float32)
+            squares = jnp.where((offered < 0) | (offered == own[:, None]), jnp.inf, squares)
+            kept, places = smallest(jnp.concatenate([best.distances, squares], axis=1), count)
+            earlier = jnp.take_along_axis(best.indices, places, axis=1, mode="clip")
+            return Nearest(jnp.where(places < count, earlier, round_ * size + places - count), kept)
 
-    return measured(queries, rows, among(candidates, rounds, queries, own, centre, count))
+        shape = (len(queries), count)
+        nothing = Nearest(jnp.full(shape, -1, jnp.int32), jnp.full(shape, jnp.inf, jnp.float32))
+        best = lax.fori_loop(jnp.int32(0), jnp.int32(rounds), merge, nothing)
+        return jnp.where(best.distances < jnp.inf, best.indices, -1), best.distances[:, -1]
+
+    return measured(queries, rows, compare(judge, queries, centre))

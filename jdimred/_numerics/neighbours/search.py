@@ -4,19 +4,25 @@ How many leaves to visit is measured, not assumed: the exact neighbours of a sam
 how far down its leaf's list a row has to go. Data with no structure is searched in full.
 """
 
-import jax.numpy as jnp
-from jax import Array
+from collections.abc import Callable
 
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdimred._numerics.indexing import take
 from jdimred._numerics.neighbours import leaves, nearest
 from jdimred._numerics.neighbours.leaves import Leaves
 from jdimred._numerics.neighbours.nearest import Nearest
+from jdimred._numerics.products import laid_out, matmul
 from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.stages import Stages
 
 MOST_EXACT_ROWS = 4096
-# On the sample. The excess over the 0.95 that is promised is about three standard errors.
-_RECALL = 0.965
+# On the sample. The excess over the 0.95 that is promised covers the bins and the sample's error.
+_RECALL = 0.968
 _SAMPLE_BLOCKS = 4
+_LEAVES_AT_ONCE = 2
+_BINS_EACH = 5
 _LABEL = "Neighbours"
 
 
@@ -43,16 +49,22 @@ def _exact(
     return chosen, stages.map(_LABEL, _exact_block, blocks, *data, count=count)
 
 
-def _detours(leaf: Array, tree: Leaves) -> Array:
-    """For each leaf, how much farther its centre is than the nearest, from some row of ``leaf``.
+def _remoteness(leaf: Array, tree: Leaves) -> Array:
+    """For each leaf, an integer that is lower the sooner ``leaf`` should visit it.
 
-    The least over the rows, so that one which a cut has parted from its group finds it again.
+    Every row votes for the centres that are nearly its nearest, so one that a cut has parted
+    from its group finds it again.
     """
     centre = tree.centres[leaf]
-    squares = nearest.by_products(tree.rows[leaf] - centre, tree.centres - centre)
-    squares = jnp.where(jnp.any(tree.indices >= 0, axis=1), squares, jnp.inf)
-    detours = jnp.min(squares - jnp.min(squares, axis=1, keepdims=True), axis=0)
-    return detours.astype(jnp.float32).at[leaf].set(-1)
+    squares = nearest.by_products(
+        laid_out(tree.rows[leaf] - centre), laid_out(tree.centres - centre)
+    )
+    # Absent rows gather at the end, so a leaf with any row has one at its start.
+    squares = jnp.maximum(squares.astype(jnp.float32), jnp.finfo(jnp.float32).tiny)
+    squares = laid_out(jnp.where(tree.indices[:, 0] >= 0, squares, jnp.inf))
+    shares = laid_out((jnp.min(squares, axis=1, keepdims=True) / squares) ** 4)
+    votes = matmul(jnp.ones(len(shares), jnp.float32), shares)
+    return nearest.ordinals(-votes.at[leaf].set(jnp.inf))
 
 
 def _places(tree: Leaves, n_rows: int) -> Array:
@@ -63,34 +75,63 @@ def _places(tree: Leaves, n_rows: int) -> Array:
 
 
 def _plan(
-    tree: Leaves, detours: Array, sample: Array, truth: Nearest, n_rows: int
+    tree: Leaves, remoteness: Array, sample: Array, truth: Nearest, n_rows: int
 ) -> tuple[Array, Array]:
-    """The detours, and how many leaves each leaf must visit."""
+    """The remoteness, and how many leaves each leaf must visit."""
     leaf_of = _places(tree, n_rows) // tree.indices.shape[1]
     indices = truth.indices.reshape(len(sample), -1)
-    lists = detours[leaf_of[sample]]
+    lists = remoteness[leaf_of[sample]]
     needed = jnp.take_along_axis(lists, leaf_of[indices], axis=1)
     ranks = jnp.sum(lists[:, None] <= needed[..., None], axis=2, dtype=jnp.int32)
     ranks = jnp.sort(jnp.where(indices < 0, 0, ranks).reshape(-1))
-    return detours, ranks[int(_RECALL * len(ranks))]
+    return remoteness, ranks[int(_RECALL * len(ranks))]
 
 
 def _search_leaf(
-    leaf: Array, tree: Leaves, detours: Array, visits: Array, rows: Array, count: int
+    leaf: Array, tree: Leaves, remoteness: Array, visits: Array, rows: Array, count: int
 ) -> Nearest:
+    """The neighbours of a leaf's rows.
+
+    A candidate falls in the bin of its position in its leaf, and a bin keeps only its best two.
+    That is a few vector instructions for each, and with five bins to a neighbour loses one in 150.
+    """
     n_leaves, size = tree.indices.shape
-    # Each round sorts the best so far again, so it should bring many more candidates than that.
-    width = min(1 << (max(8 * count, 256) // size).bit_length(), n_leaves)
-    order = jnp.argsort(detours[leaf])
-
-    def candidates(round_: Array) -> tuple[Array, Array]:
-        visited = nearest.block_of(order, round_, width)
-        return tree.rows[visited].reshape(width * size, -1), tree.indices[visited].reshape(-1)
-
+    side = min(1 << (_BINS_EACH * count // size).bit_length(), n_leaves)
+    deep = min(max(_LEAVES_AT_ONCE // side, 1), n_leaves // side)
+    # The last digits of a distance make room for a leaf, or for the turn in which it is visited.
+    digits = leaves.MOST_LEAVES - 1
+    order = lax.sort(remoteness[leaf] & ~digits | jnp.arange(n_leaves, dtype=jnp.int32)) & digits
     queries, own = tree.rows[leaf], tree.indices[leaf]
-    rounds = jnp.where(jnp.any(own >= 0), -(-visits // width), 0)
-    indices = nearest.among(candidates, rounds, queries, own, tree.centres[leaf], count)
-    return nearest.measured(queries, rows, indices)
+    rounds = jnp.where(own[0] >= 0, -(-visits // (side * deep)), 0)
+
+    def judge(squares_to: Callable[[Array], Array]) -> tuple[Array, Array]:
+        def visit(round_: Array, bins: tuple[Array, Array]) -> tuple[Array, Array]:
+            visited = lax.dynamic_slice_in_dim(order, round_ * side * deep, side * deep)
+            squares = squares_to(take(tree.rows, visited).reshape(-1, queries.shape[1]))
+            squares = jnp.where(take(tree.indices, visited).reshape(-1) < 0, jnp.inf, squares)
+            keys = lax.bitcast_convert_type(squares.astype(jnp.float32), jnp.int32)
+            best, second = bins
+            for layer, offered in enumerate(jnp.split(keys, deep, axis=1)):
+                offered = offered & ~digits | round_ * deep + layer
+                second = jnp.minimum(second, jnp.maximum(best, offered))
+                best = jnp.minimum(best, offered)
+            return best, second
+
+        empty = jnp.full((size, side * size), nearest.ordinals(jnp.float32(jnp.inf)))
+        keys = jnp.concatenate(lax.fori_loop(jnp.int32(0), rounds, visit, (empty, empty)), axis=1)
+        # A row's own leaf comes first, so it meets itself in turn 0 and in the bin of its position.
+        bins = jnp.arange(keys.shape[1], dtype=jnp.int32) % (side * size)
+        itself = (bins == jnp.arange(size)[:, None]) & (keys & digits == 0)
+        squares = jnp.where(itself, jnp.inf, lax.bitcast_convert_type(keys & ~digits, jnp.float32))
+        kept, places = nearest.smallest(squares, count)
+        turns, bins = (
+            jnp.take_along_axis(keys, places, axis=1, mode="clip") & digits,
+            places % (side * size),
+        )
+        indices = tree.indices[order[turns * side + bins // size], bins % size]
+        return jnp.where(kept < jnp.inf, indices, -1), kept[:, -1]
+
+    return nearest.measured(queries, rows, nearest.compare(judge, queries, tree.centres[leaf]))
 
 
 def _in_order(blocks: Nearest, tree: Leaves | None, present: Array) -> Nearest:
@@ -108,8 +149,8 @@ def search(stages: Stages, rows: Array, present: Array, count: int, exact: bool)
         return stages.call(_in_order, _exact(stages, rows, present, count)[1], None, present)
     tree = stages.call(leaves.grow, rows, present)
     n_leaves = len(tree.centres)
-    detours = stages.map(_LABEL, _detours, n_leaves, tree)
+    remoteness = stages.map(_LABEL, _remoteness, n_leaves, tree)
     sample = _exact(stages, rows, present, count, _SAMPLE_BLOCKS * nearest.block_rows())
-    plan = stages.call(_plan, tree, detours, *sample, n_rows=len(rows))
+    plan = stages.call(_plan, tree, remoteness, *sample, n_rows=len(rows))
     blocks = stages.map(_LABEL, _search_leaf, n_leaves, tree, *plan, rows, count=count)
     return stages.call(_in_order, blocks, tree, present)

@@ -12,13 +12,21 @@ def of_rows(rows: Array, present: Array) -> Array:
     # The two zeros are equal, but their bits are not.
     words = lax.bitcast_convert_type(jnp.where(rows == 0, 0, rows), jnp.uint32).reshape(n_rows, -1)
     salts = scrambled(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
-    digests = [jnp.sum(scrambled(words, salts + i), axis=1, dtype=jnp.uint32) for i in range(2)]
+    a, b = (jnp.sum(scrambled(words, salts + i), axis=1, dtype=jnp.uint32) for i in range(2))
     index = jnp.arange(n_rows, dtype=jnp.int32)
-    keys = (*digests, jnp.where(present, index, index + n_rows))
-    order = lax.sort(keys, num_keys=3, is_stable=False)[2] % n_rows
-    fresh = jnp.any(words[order] != words[jnp.roll(order, 1)], axis=1)
-    first = order[lax.cummax(jnp.where(fresh, index, 0))]
-    return jnp.where(present, jnp.zeros_like(index).at[order].set(first), -1)
+    n_slots = 4 << n_rows.bit_length()
+
+    def settle(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Equal rows hash to one slot. Those that find a different row there try again.
+        attempt, first = state
+        slots = jnp.where(first < n_rows, n_slots, scrambled(a + attempt * b, attempt) % n_slots)
+        held = jnp.full(n_slots + 1, n_rows, jnp.int32).at[slots].min(index)[slots]
+        settled = (first == n_rows) & (a[held] == a) & (b[held] == b)
+        return attempt + 1, jnp.where(settled, held, first)
+
+    start = (jnp.uint32(0), jnp.where(present, jnp.int32(n_rows), -1))
+    first = lax.while_loop(lambda state: jnp.any(state[1] == n_rows), settle, start)[1]
+    return jnp.where(present & jnp.any(words != words[first], axis=1), index, first)
 
 
 def of_graph(indices: Array, distances: Array, present: Array) -> Array:

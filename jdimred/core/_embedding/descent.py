@@ -7,12 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdimred._numerics.scales import reciprocal
+from jdimred.core._embedding.pairs import squared_lengths
 
 _LONGEST_STEP = 5.0
-_LEAST_GAIN = 0.01
+_GAIN_RISE, _GAIN_FALL, _LEAST_GAIN = 0.2, 0.8, 0.01
 _FORCE_MEMORY = 0.6
 _SIZE_MEMORY = 0.95
-_UP, _DOWN = 0.2, 0.8
+_DECAY = 1.5
 
 
 class Motion(NamedTuple):
@@ -33,9 +34,11 @@ def with_gains(motion: Motion, forces: Array, rate: ArrayLike, momentum: ArrayLi
     Reference: Jacobs (1988), as used by van der Maaten and Hinton (2008).
     """
     points, velocities, gains = motion.points, motion.velocities, motion.memory + 1
-    gains = jnp.where(velocities * forces > 0, gains + _UP, jnp.maximum(gains * _DOWN, _LEAST_GAIN))
+    gains = jnp.where(
+        velocities * forces > 0, gains + _GAIN_RISE, jnp.maximum(gains * _GAIN_FALL, _LEAST_GAIN)
+    )
     velocities = momentum * velocities + rate * gains * forces
-    speeds = jnp.sqrt(jnp.sum(velocities**2, axis=1, keepdims=True))
+    speeds = jnp.sqrt(squared_lengths(velocities))
     velocities *= _LONGEST_STEP / jnp.maximum(speeds, _LONGEST_STEP)
     return Motion(points + velocities, velocities, gains - 1)
 
@@ -50,10 +53,11 @@ def with_adam(
     points, means, squares = motion
     done = step.astype(points.dtype)
     means += (1 - _FORCE_MEMORY) * (forces - means)
-    squares += (1 - _SIZE_MEMORY) * (forces**2 - squares)
-    size = jnp.sqrt(jnp.mean(squares, axis=1, keepdims=True) / (1 - _SIZE_MEMORY ** (done + 1)))
-    stride = rate * (1 - done / n_steps) ** _POWER / (1 - _FORCE_MEMORY ** (done + 1))
+    squares += (1 - _SIZE_MEMORY) * (squared_lengths(forces) / forces.shape[1] - squares)
+    size = jnp.sqrt(squares / (1 - _SIZE_MEMORY ** (done + 1)))
+    stride = (
+        rate
+        * (1 - done / jnp.asarray(n_steps, done.dtype)) ** _DECAY
+        / (1 - _FORCE_MEMORY ** (done + 1))
+    )
     return Motion(points + stride * means * reciprocal(size), means, squares)
-
-
-_POWER = 1.5

@@ -81,16 +81,22 @@ def _spectrum(spacing: Array, size: int) -> Array:
     steps = np.fft.fftfreq(2 * size, 1 / (2 * size))
     exponents = jnp.asarray(np.outer(rates / nu, steps**2), dtype) * spacing[:, None, None] ** 2
     splines = jnp.asarray(((2 + np.cos(np.pi * steps / size)) / 3) ** 2, dtype)
-    *leading, last = (jnp.fft.fft(jnp.exp(-exponents)).real / splines).mT
-    left = _outer([jnp.asarray(shares[None], dtype), *leading])
-    return inner(left, last[: size + 1]).reshape(*[2 * size] * len(leading), -1)
+    *factors, last = (jnp.fft.fft(jnp.exp(-exponents)).real / splines).mT
+    # The half axis of the real transform has been moved to the last place but one.
+    factors = [*factors[1:], last[: size + 1], *factors[:1]]
+    left = _outer([jnp.asarray(shares[None], dtype), *factors[:-1]])
+    return inner(left, factors[-1]).reshape([len(factor) for factor in factors])
 
 
 def _convolved(charges: Array, spacing: Array, size: int) -> Array:
-    corner = (slice(size),) * charges.ndim
-    padded = (2 * size,) * charges.ndim
-    potential = jnp.fft.irfftn(jnp.fft.rfftn(charges[corner], padded) * _spectrum(spacing, size))
-    return jnp.pad(potential[corner], (0, len(charges) - size))
+    """Axis by axis, each in turn the last, so that no line of padding alone is transformed."""
+    grid = jnp.fft.rfft(charges[(slice(size),) * charges.ndim], 2 * size)
+    for _ in range(charges.ndim - 1):
+        grid = jnp.fft.fft(jnp.moveaxis(grid, -1, 0), 2 * size)
+    grid *= _spectrum(spacing, size)
+    for _ in range(charges.ndim - 1):
+        grid = jnp.moveaxis(jnp.fft.ifft(grid)[..., :size], 0, -1)
+    return jnp.pad(jnp.fft.irfft(grid)[..., :size], (0, len(charges) - size))
 
 
 def of(points: Array, present: Array) -> Field:

@@ -13,6 +13,8 @@ from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.scales import reciprocal
 from jdimred._numerics.stages import Stages
 
+_LABEL = "Affinities"
+
 
 class Graph(NamedTuple):
     """Each row's edges fill as many segments as they need, of which ``used`` hold any.
@@ -28,19 +30,42 @@ class Graph(NamedTuple):
     degrees: Array
 
 
-def _returned_block(index: Array, indices: Array, weights: Array, size: int) -> Array:
-    own = index * size + jnp.arange(size, dtype=jnp.int32)
-    others = jnp.maximum(nearest.block_of(indices, index, size), 0)
-    theirs, their_weights = lax.optimization_barrier((take(indices, others), take(weights, others)))
-    return jnp.max(jnp.where(theirs == own[:, None, None], their_weights, -1), axis=2)
+def _directory_block(index: Array, indices: Array, size: int) -> Array:
+    """Each row's links by rising index, with the column in the last digits."""
+    n_rows, count = indices.shape
+    links = nearest.block_of(indices, index, size)
+    entries = jnp.where(links < 0, n_rows, links) * count + jnp.arange(count, dtype=jnp.int32)
+    return lax.sort(entries, is_stable=False)
+
+
+def _returned_block(
+    index: Array, directory: Array, indices: Array, weights: Array, size: int
+) -> Array:
+    count, entries = indices.shape[1], directory.reshape(-1)
+    wanted = (index * size + jnp.arange(size, dtype=jnp.int32)[:, None]) * count
+    starts = jnp.maximum(nearest.block_of(indices, index, size), 0) * count
+
+    def narrow(bit: Array, passed: Array) -> Array:
+        further = jnp.minimum(passed + ((1 << (count.bit_length() - 1)) >> bit), count - 1)
+        return jnp.where(take(entries, starts + further) < wanted + count, further, passed)
+
+    last = lax.fori_loop(
+        jnp.int32(0), jnp.int32(count.bit_length()), narrow, jnp.zeros_like(starts)
+    )
+    column = take(entries, starts + last) - wanted
+    listed = (column >= 0) & (column < count)
+    return jnp.where(listed, take(weights.reshape(-1), starts + jnp.where(listed, column, 0)), -1)
 
 
 def returned(stages: Stages, indices: Array, weights: Array) -> Array:
-    """For each link i -> j, the weight of j -> i, or -1 if j does not list i."""
+    """For each link i -> j, the weight of j -> i, or -1 if j does not list i. By binary search."""
     n_rows, count = indices.shape
-    size = min(max(nearest.block_rows() * 512 // count**2, 1), n_rows)
+    if 3 * n_rows * (count + 32) >= 1 << 31:
+        raise ValueError(f"{n_rows} rows of {count} neighbours are more links than can be indexed.")
+    size = min(max(nearest.block_rows() * 64 // count, 1), n_rows)
     blocks = -(-n_rows // size)
-    found = stages.map("Affinities", _returned_block, blocks, indices, weights, size=size)
+    directory = stages.map(_LABEL, _directory_block, blocks, indices, size=size)
+    found = stages.map(_LABEL, _returned_block, blocks, directory, indices, weights, size=size)
     return nearest.joined(found, n_rows)
 
 

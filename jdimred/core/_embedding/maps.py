@@ -59,7 +59,7 @@ def place(
     n_neighbors: int,
     weigh: Callable[[Array], Array],
     forces: Callable[[Array, Array, Array, Array], Array],
-    rate: float,
+    rate: ArrayLike,
 ) -> Array:
     """The position (m, c) of each row of ``x``, which depends on no other row.
 

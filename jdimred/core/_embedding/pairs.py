@@ -15,6 +15,11 @@ def squares(here: Array, there: Array) -> Array:
     return reduce(jnp.add, (gap * gap for gap in _gaps(here, there)))
 
 
+def squared_lengths(vectors: Array) -> Array:
+    """(n, 1). A reduction over so short an axis would not be vectorised."""
+    return squares(vectors, jnp.zeros_like(vectors[None, :1]))
+
+
 def _gaps(here: Array, there: Array) -> list[Array]:
     return [there[..., axis] - here[:, axis, None] for axis in range(here.shape[1])]
 

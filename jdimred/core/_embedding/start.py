@@ -1,12 +1,15 @@
 """Where the points stand before the descent."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jdimred._numerics import eigen
 from jdimred._numerics.indexing import scrambled, sum_by, take
-from jdimred._numerics.products import matmul
+from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.stages import Stages
 from jdimred.core import pca
@@ -18,7 +21,10 @@ from jdimred.core._embedding.space import Space
 STARTS = ("pca", "spectral", "random")
 
 _GROUPS = 192
-_SMOOTHING_STEPS = 4
+_SPARE_MODES = 2
+_LONGEST_EDGE = 256
+_SMOOTHING = 0.85
+_SMOOTHING_STEPS = 5
 # The weight of the principal axes beside the graph. It only decides between equal eigenvalues.
 _TIE_BREAK = 1e-4
 # How much of the principal axes a spectral start keeps, so that no component starts as a point.
@@ -65,67 +71,90 @@ def _principal(space: Space, n_components: int) -> Array:
 
 
 def _groups(graph: Graph, count: int) -> Array:
-    """Connected groups grown from ``count`` seeds, numbered from 1. No seed reaches those of 0."""
+    """Each row's nearest of ``count`` seeds along the edges, from 1; or 0 if it reaches none."""
     linked = graph.degrees > 0
     number = jnp.cumsum(linked, dtype=jnp.int32)
     share = jnp.minimum(count / jnp.maximum(number[-1], 1).astype(jnp.float32), 1)
     seed, previous = (jnp.ceil(at * share).astype(jnp.int32) for at in (number, number - 1))
-    groups = jnp.where(linked & (seed > previous), jnp.minimum(seed, count), 0)
+    # The length of a path and the seed that it leads to share one integer.
+    step, unreached = 1 << count.bit_length(), 1 << 30
+    paths = jnp.where(linked & (seed > previous), jnp.minimum(seed, count), unreached)
+    strongest = jnp.max(graph.weights)
 
-    def reached(_: Array, there: Array, weights: Array) -> Array:
-        return jnp.max(jnp.where(weights > 0, there, 0), axis=1)
+    def shortest(_: Array, there: Array, weights: Array) -> Array:
+        lengths = jnp.minimum(4 * strongest / weights, _LONGEST_EDGE).astype(jnp.int32) * step
+        return jnp.min(jnp.where(weights > 0, there + lengths, unreached), axis=1)
 
     def grow(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        groups = state[1]
-        offers = (
-            jnp.zeros_like(groups).at[graph.heads].max(graphs.by_segment(graph, groups, reached))
-        )
-        return jnp.any((groups == 0) & (offers > 0)), jnp.where(groups > 0, groups, offers)
+        offers = graphs.by_segment(graph, state[1], shortest)
+        paths = state[1].at[graph.heads].min(jnp.where(offers > 0, offers, unreached))
+        return jnp.any((state[1] == unreached) & (paths < unreached)), paths
 
-    return lax.while_loop(lambda state: state[0], grow, (jnp.bool_(True), groups))[1]
+    return lax.while_loop(lambda state: state[0], grow, (jnp.bool_(True), paths))[1] % step
+
+
+def _slowest(walk: Array, hints: Array, count: int) -> Array:
+    """The leading eigenvectors (count, m) of a walk; among equals, those near ``hints``."""
+    hints *= reciprocal(root(_first_squares(hints)))
+    return eigen.all_eigenpairs(walk + _TIE_BREAK * matmul(hints, hints.T)).vectors[:count]
+
+
+def _rough_modes(graph: Graph, groups: Array, guide: Array, n_groups: int, count: int) -> Array:
+    """The slowest modes (n, count) among the functions that are constant on each group."""
+    cells = take(groups, graph.heads)[:, None] * (n_groups + 1) + take(groups, graph.tails)
+    between = sum_by(cells, graph.weights, (n_groups + 1) ** 2).reshape(n_groups + 1, -1)[1:, 1:]
+    masses = jnp.sum(between, axis=1)
+    norm, constant = reciprocal(root(masses)), root(masses * reciprocal(jnp.sum(masses)))
+    hints = sum_by(groups, guide * graph.degrees[:, None], n_groups + 1)[1:] * norm[:, None]
+    hints -= constant[:, None] * matmul(constant, hints)
+    # The constant mode and the empty groups are sent below all the others, and then to zero.
+    idle = constant * constant[:, None] + jnp.diag(masses == 0)
+    modes = _slowest(between * norm * norm[:, None] - 3 * idle, hints, count)
+    modes = (modes - matmul(modes, idle)) * norm
+    return take(jnp.pad(modes.T, ((1, 0), (0, 0))), groups)
 
 
 def _spectral(graph: Graph, guide: Array, present: Array) -> Array:
-    """The slowest modes of a random walk on the graph (Belkin and Niyogi, 2003).
+    """The slowest modes of a random walk on the graph (Belkin and Niyogi, 2003), in two levels.
 
-    They are found among the functions that are constant on connected groups of rows, and then
-    smoothed. In a graph of several components the slowest modes are all equally slow; of those,
+    Spare modes are found on groups of rows and smoothed, and the best of their combinations are
+    kept (Rayleigh-Ritz). In a graph of several components many modes are equally slow; of those,
     the ones nearest to ``guide`` are taken, so that the components lie as their rows do.
     """
     n_rows, n_components = guide.shape
-    count = max(min(n_rows, _GROUPS), n_components + 1)
-    groups = _groups(graph, count)
-    cells = take(groups, graph.heads)[:, None] * (count + 1) + take(groups, graph.tails)
-    between = sum_by(cells, graph.weights, (count + 1) ** 2).reshape(count + 1, -1)[1:, 1:]
-    masses = jnp.sum(between, axis=1)
-    norm, trivial = reciprocal(root(masses)), root(masses * reciprocal(jnp.sum(masses)))
-    hints = sum_by(groups, guide * graph.degrees[:, None], count + 1)[1:] * norm[:, None]
-    hints -= trivial[:, None] * matmul(trivial, hints)
-    hints *= reciprocal(root(_first_squares(hints)))
-    # The constant mode and the empty groups are sent below all the others.
-    walk = between * norm * norm[:, None] - 3 * (trivial * trivial[:, None] + jnp.diag(masses == 0))
-    modes = eigen.all_eigenpairs(walk + _TIE_BREAK * matmul(hints, hints.T)).vectors[:n_components]
-    modes = modes * eigen.signs(modes, eps(modes.dtype))[:, None] * norm
-    points = _standard(take(jnp.pad(modes.T, ((1, 0), (0, 0))), groups), present)
-    points = jnp.where(groups[:, None] > 0, points, guide)
+    count = n_components + _SPARE_MODES
+    n_groups = max(min(n_rows, _GROUPS), count + 1)
+    groups = _groups(graph, n_groups)
 
     def neighbour_sum(_: Array, there: Array, weights: Array) -> Array:
-        return jnp.sum(there * weights[..., None], axis=1)
+        return reduce(jnp.add, (there[:, j] * weights[:, j, None] for j in range(there.shape[1])))
 
-    def smooth(_: int, points: Array) -> Array:
-        means = graphs.by_row(graph, points, neighbour_sum) * reciprocal(graph.degrees)[:, None]
-        return (points + 2 * means) / 3
+    def smooth(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        modes = state[0] + _SMOOTHING * (state[1] - state[0])
+        return modes, graphs.by_row(graph, modes, neighbour_sum) * reciprocal(graph.degrees)[
+            :, None
+        ]
 
-    if count < n_rows:
-        points = lax.fori_loop(0, _SMOOTHING_STEPS, smooth, points)
-    return _standard(points, present) + _INNER_SHAPE * guide
+    rough = _rough_modes(graph, groups, guide, n_groups, count)
+    modes, images = lax.fori_loop(0, _SMOOTHING_STEPS, smooth, (rough, rough))
+    weighted = (modes * graph.degrees[:, None]).T
+    sizes, axes = eigen.all_eigenpairs(matmul(weighted, modes))
+    basis = axes * jnp.where(sizes > 1e-3 * sizes[0], reciprocal(root(sizes)), 0)[:, None]
+    weighted = matmul(basis, weighted)
+    # The shift puts the slowest real mode above the directions that were dropped.
+    walk = inner(matmul(weighted, images + 2 * modes), basis)
+    points = inner(matmul(_slowest(walk, matmul(weighted, guide), n_components), basis), modes)
+    points = _standard((points * eigen.signs(points, eps(points.dtype))[:, None]).T, present)
+    return jnp.where(groups[:, None] > 0, points + _INNER_SHAPE * guide, guide)
 
 
 def _jittered(
-    points: Array | None, space: Space, key: Array | None, n_components: int, spread: float
+    points: Array | None, space: Space, key: Array | None, n_components: int, spread: ArrayLike
 ) -> Motion:
     noise = _noise(space, key, n_components)
-    return at_rest(spread * (noise if points is None else points + _JITTER * noise))
+    return at_rest(
+        jnp.asarray(spread, noise.dtype) * (noise if points is None else points + _JITTER * noise)
+    )
 
 
 def _given(points: Array, space: Space, n_components: int) -> Motion:
@@ -143,7 +172,7 @@ def choose(
     graph: Graph,
     key: Array | None,
     n_components: int,
-    spread: float,
+    spread: ArrayLike,
 ) -> Motion:
     """The ``given`` points, or else the start called ``name`` with this spread on its first axis.
 

@@ -1,7 +1,6 @@
 """What the t-SNE and UMAP estimators share."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
@@ -14,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jdimred._numerics import hardware
 from jdimred._numerics.stages import TRACED
-from jdimred._runtime import buckets, calls, placement, single, stages
+from jdimred._runtime import buckets, calls, memory, placement, single, stages
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred._runtime.stages import HostStages
@@ -119,6 +118,12 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
             windowed=False,
         )
 
+    def _need(self, job: Job) -> memory.Need:
+        n_rows = job.shape[0]
+        count = min(self._neighbours_needed()[0], n_rows)
+        what = f"the links to {count} neighbours of each row"
+        return memory.Need(10 * n_rows * count, what, "Ask for smaller neighbourhoods.")
+
     def _failure(self, status: int, data: Dataset, names: Any) -> str:
         if status & Status.BAD_SETTING:
             return "The map did not stay finite. Lower the learning rate or rescale init."
@@ -162,8 +167,7 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
         data = Dataset(distances)
         if model.status & FATAL:
             raise ValueError(self._failure(int(model.status), data, None))
-        for category, text in self._cautions(model, data, None):
-            warnings.warn(text, category, stacklevel=3)
+        self._warn(model, data, None)
         return self._adopt(model, Schema(n_rows, None, classes, graph.dtype), self.n_components)
 
     def _dataset(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, Schema]:

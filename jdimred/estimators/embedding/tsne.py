@@ -23,9 +23,9 @@ class TSNE(Embedding):
         The effective number of neighbours of each row. If there are not that many other
         distinct rows it is lowered to a third of them, with a warning.
     early_exaggeration : float
-        The factor on the attraction during the first fifth of the steps.
+        The factor on the attraction during the first quarter of the steps.
     learning_rate : float or "auto"
-        "auto" is ``n / 4`` over the exaggeration in force.
+        "auto" is ``n / (4 early_exaggeration)`` at first, and then ``n / 2``.
     max_iter : int
         The number of steps. All are taken.
     metric : {"euclidean", "cosine", "precomputed"}

@@ -27,7 +27,7 @@ class UMAP(Embedding):
         With "precomputed", ``X`` holds the distances between rows: all of them, or those to each
         row's neighbours in a SciPy sparse matrix.
     n_epochs : int, optional
-        By default 500 for up to about 10,000 rows, and 120 for more.
+        By default 500 for up to about 10,000 rows, and 100 for more.
     learning_rate : float
         A factor on the length of the steps.
     init : {"spectral", "pca", "random"} or (n, n_components)
@@ -51,6 +51,7 @@ class UMAP(Embedding):
     """
 
     _core = umap
+    _takes_labels = True
 
     a_ = Fitted()
     b_ = Fitted()
