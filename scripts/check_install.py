@@ -38,7 +38,8 @@ def check(folder):
         assert summary["results"]["accuracy"] == 0.98
         assert (folder / out / "scores.png").exists()
 
-    url = f"git+{ROOT.as_uri()}"
+    # Older versions of pip want a host in a URL that follows a name.
+    url = "git+" + ROOT.as_uri().replace("file:///", "file://localhost/")
     run("pip", "wheel", "--quiet", "--no-deps", url)
     (wheel,) = folder.glob("*.whl")
     run("pip", "install", "--quiet", "--no-compile", wheel)

@@ -1,5 +1,6 @@
 """The ``jdimred`` command."""
 
+import gc
 import io
 import os
 import sys
@@ -31,4 +32,5 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     _keep_compiled_programs()
+    gc.disable()  # Until the command has loaded its libraries.
     app(prog_name="jdimred")

@@ -1,5 +1,6 @@
 """Commands and their own options. Libraries load inside a command, so ``--help`` is quick."""
 
+import gc
 import os
 import platform
 from collections.abc import Callable
@@ -69,10 +70,18 @@ def _command(function: Callable[..., None]) -> None:
     app.command()(with_shared(function))
 
 
-def _fit(shared: Training, command: str, **settings: Any) -> None:
+def _runs() -> Any:
+    """Load the libraries. Their objects all stay, so searching them for garbage only costs time."""
     from jdimred.cli import runs
 
-    raise typer.Exit(runs.fit(shared, command, settings))
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+    return runs
+
+
+def _fit(shared: Training, command: str, **settings: Any) -> None:
+    raise typer.Exit(_runs().fit(shared, command, settings))
 
 
 @_command
@@ -178,9 +187,7 @@ def apply(
     shared: Files, model: Annotated[Path, Argument(help="A model.npz, or the folder it is in.")]
 ) -> None:
     """Project or classify new rows with a saved model."""
-    from jdimred.cli import runs
-
-    raise typer.Exit(runs.apply(shared, model))
+    raise typer.Exit(_runs().apply(shared, model))
 
 
 @app.command()
