@@ -73,14 +73,15 @@ def _edges(values: Array, count: Array) -> Array:
 
     Up to 256 distinct values get a bin each. Beyond that the bins are even in the mean of two
     ranks, among all values and among distinct ones, so that neither a value that fills most of
-    the column nor a long tail of rare ones takes them all.
+    the column nor a long tail of rare ones takes them all. The second rank is stretched at both
+    ends, where a rare class often lies.
     """
     lower, upper, place = values[:-1], values[1:], indices(len(values) - 1) + 1
-    distinct = jnp.cumsum((lower < upper) & (place < count), dtype=jnp.int32)
-    steps = jnp.maximum(distinct[-1], 1)
-    blend = (distinct * (N_BINS - 1) // steps + place * (N_BINS - 1) // (count - 1)) // 2
-    level = jnp.where(steps < N_BINS, distinct, blend)
     boundary = (lower < upper) & (place < count)
+    distinct = jnp.cumsum(boundary, dtype=jnp.int32)
+    shares = [(rank - 0.5).astype(jnp.float32) / top for rank, top in ((place, count - 1), (distinct, distinct[-1]))]
+    blend = shares[0] / 2 + jnp.arccos(1 - 2 * shares[1]) / (2 * jnp.pi)
+    level = jnp.where(distinct[-1] < N_BINS, distinct, 1 + (blend * (N_BINS - 1)).astype(jnp.int32))
     reached = lax.cummax(jnp.where(boundary, level, 0))
     starts = reached > jnp.pad(reached[:-1], (1, 0))
     middle = lower / 2 + upper / 2
