@@ -39,7 +39,7 @@ def test_variances(data):
 def test_gaps_and_sparse_tables(data, monkeypatch):
     monkeypatch.setattr(inputs, "_MOST_CELLS_MADE_DENSE", 0)
     x = np.where(data[0] > 3, data[0], 0)
-    for y, peer in ((data[1], peers.f_classif),):
+    for y, peer in ((data[1], peers.f_classif), (data[0].sum(axis=1), peers.f_regression)):
         close(SelectKBest(k=2).fit(sparse.csr_array(x), y).scores_, peer(x, y)[0])
     for setting, scaled in ((None, x), ("range", minmax_scale(x))):
         found = VarianceThreshold(scale=setting).fit(sparse.csr_array(x))

@@ -10,10 +10,10 @@ from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
+from jdimred import ForestSelector
 from jdimred._runtime import calls
 from jdimred.core import Status, forest, selection
 from jdimred.core.forest import _bins, _grow, _lists, _out_of_bag
-from jdimred.estimators.selection import ForestSelector
 from tests.helpers import close
 
 KEY = jax.random.key(0)

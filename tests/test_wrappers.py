@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from sklearn import feature_selection as peers
+from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis as PeerLDA
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -101,7 +102,7 @@ def test_updates_equal_refits_with_weights_outliers_and_copies(model, rng):
     for direction in ("forward", "backward"):
         search = SequentialFeatureSelector(model, direction=direction, cv=3)
         search.set_params(n_features_to_select="best")
-        found = SequentialFeatureSelector(**search.get_params(False)).fit(x, y, weights)
+        found = clone(search).fit(x, y, weights)
         same_path(found, search.set_params(scoring=by_refits("accuracy")).fit(x, y, weights))
 
 
@@ -113,6 +114,18 @@ def test_elimination_goes_on_past_duplicates(rng):
     for done, score in enumerate(found.scores_):
         kept = np.delete(x, found.order_[:done], axis=1)
         close(score, LinearRegression().fit(kept, y).score(kept, y))
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_the_log_loss(n_classes, rng, refits):
+    x, y = problem(rng, n_classes)
+    x[5, 2] = 999
+    model = PeerLDA()
+    for search in (SequentialFeatureSelector(model, cv=3), RFE(model, cv=3)):
+        refits.clear()
+        found = clone(search).set_params(scoring="neg_log_loss").fit(x, y)
+        assert not refits
+        same_path(found, search.set_params(scoring=by_refits("neg_log_loss")).fit(x, y))
 
 
 @pytest.mark.parametrize("scoring", ["neg_mean_squared_error", "neg_root_mean_squared_error"])
@@ -136,7 +149,7 @@ def test_few_rows_hand_over_to_the_shrunk_lda(rng, refits):
     ]
     for search in searches:
         refits.clear()
-        found = type(search)(**search.get_params()).fit(x, y)
+        found = clone(search).fit(x, y)
         assert min(refits) in (4, 5)
         same_path(found, search.set_params(scoring=by_refits("accuracy")).fit(x, y))
 
@@ -146,17 +159,17 @@ def test_a_large_table_is_read_in_windows(n_classes, cv, rng, monkeypatch):
     x, y = problem(rng, n_classes, 500, 20)
     x = x.astype(np.float32)
     search = SequentialFeatureSelector(n_features_to_select=18 if n_classes else 2, cv=cv)
-    expected = SequentialFeatureSelector(**search.get_params()).fit(x, y)
+    expected = clone(search).fit(x, y)
     for module in (_placed, sequential):
         monkeypatch.setattr(module, "LARGE_CELLS", 0)
     monkeypatch.setattr(host_rows, "window_rows", lambda x, width=0: 64)
     same_path(search.fit(x, y), expected, 1e-5)
     if n_classes:
-        # Only float64 can tell that the gap between these two is the class.
-        x[:, 1] = x[:, 0] + np.float32(1e-4) * y
-        x[:, 0] += 3 * (1 - y)
-        x[:, 1] += 3 * (1 - y) + np.float32(1e-3) * (1 - y)
-        assert search.set_params(n_features_to_select=2).fit(x, y).scores_[-1] == 1
+        # Float32 moments cannot tell that the gap between these two is the class.
+        x[:, 0] += 9 * y
+        x[:, 1] = x[:, 0] + np.float32(3e-3) * y
+        search.set_params(scoring="neg_log_loss")
+        assert search.set_params(n_features_to_select=2).fit(x, y).scores_[-1] > -1e-9
 
 
 def test_a_backward_search_keeps_all_that_matter(rng):
@@ -211,7 +224,7 @@ def test_any_estimator_works_by_refits(rng):
 @pytest.mark.parametrize(
     ("name", "n_classes", "settings"),
     [
-        ("sequential", 3, {}),
+        ("sequential", 3, {"log_loss": True}),
         ("sequential", None, {"direction": "backward"}),
         ("recursive", 2, {"step": 2}),
     ],
@@ -232,6 +245,8 @@ def test_the_core_under_vmap_agrees_with_the_selector(name, n_classes, settings,
     assert models.status.tolist() == [0, Status.NON_FINITE]
     assert np.isnan(kept[1]).all()
     cv = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(3)]
+    if settings.pop("log_loss", False):
+        settings["scoring"] = "neg_log_loss"
     found = (RFE if name == "recursive" else SequentialFeatureSelector)(cv=cv, **settings).fit(x, y)
     close(models.scores[0, : len(found.scores_)], found.scores_)
     assert np.array_equal(kept[0], found.transform(x))

@@ -79,7 +79,10 @@ def _edges(values: Array, count: Array) -> Array:
     lower, upper, place = values[:-1], values[1:], indices(len(values) - 1) + 1
     boundary = (lower < upper) & (place < count)
     distinct = jnp.cumsum(boundary, dtype=jnp.int32)
-    shares = [(rank - 0.5).astype(jnp.float32) / top for rank, top in ((place, count - 1), (distinct, distinct[-1]))]
+    shares = [
+        (rank - 0.5).astype(jnp.float32) / top
+        for rank, top in ((place, count - 1), (distinct, distinct[-1]))
+    ]
     blend = shares[0] / 2 + jnp.arccos(1 - 2 * shares[1]) / (2 * jnp.pi)
     level = jnp.where(distinct[-1] < N_BINS, distinct, 1 + (blend * (N_BINS - 1)).astype(jnp.int32))
     reached = lax.cummax(jnp.where(boundary, level, 0))

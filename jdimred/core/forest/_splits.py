@@ -7,6 +7,7 @@ wherever that range is at most 32 bins, and otherwise up to eight.
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ NEVER = N_BINS - 1
 """The rule that sends every row left. A rule is ``column << 8 | last bin that goes left``."""
 
 _RANGE_ROWS = 8
+_WRITTEN_OUT = 128
 
 
 class Draws(NamedTuple):
@@ -142,15 +144,18 @@ def _best_slots(histogram: Array, totals: Array, least: Array) -> Array:
     total = jnp.sum(totals, axis=0, dtype=jnp.int32)
     shares = totals.astype(jnp.float32) / total.astype(jnp.float32)
 
-    def add_up(parts: Array) -> Array:
-        # Written out, a short sum fuses with what follows.
-        return sum(parts[1:], parts[0]) if len(parts) <= 16 else jnp.sum(parts, 0, parts.dtype)
+    def over_classes(term: Callable[..., Array], *arrays: Array) -> Array:
+        # Written out, the sum fuses with what follows, and takes half the time on a CPU.
+        if len(totals) <= _WRITTEN_OUT:
+            return reduce(jnp.add, map(term, *arrays))
+        terms = term(*arrays)
+        return jnp.sum(terms, axis=0, dtype=terms.dtype)
 
     def step(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         left = state[0] + lax.dynamic_index_in_dim(histogram, slot, keepdims=False)
-        ticks = add_up(left)
+        ticks = over_classes(lambda own: own, left)
         weight, rest = ticks.astype(jnp.float32), (total - ticks).astype(jnp.float32)
-        gain = add_up((left.astype(jnp.float32) - shares[:, None] * weight) ** 2)
+        gain = over_classes(lambda own, share: (own - share * weight) ** 2, left, shares[:, None])
         gain = gain * (weight + rest) / (weight * rest)
         key = (lax.bitcast_convert_type(gain, jnp.int32) | (N_SLOTS - 1)) - slot
         allowed = (ticks >= least) & (total - ticks >= least)

@@ -5,6 +5,7 @@ squares there is one class, y is the last column of the table, and the target is
 Neither depends on which other columns are in the subset, so both are computed once.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.products import matmul
 from jdimred._numerics.rows import ArrayRows, Rows, Tile
-from jdimred._numerics.scales import reciprocal, root
+from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred.core import moments
 from jdimred.core._solvers import discriminant
@@ -28,7 +29,8 @@ class Linear(NamedTuple):
     """The problem on one set of training rows, on columns of unit variance within classes.
 
     ``scale`` standardises a column, and ``spread`` is then its total standard deviation.
-    ``norm`` turns the scatter into W, shrinkage included; the diagonal of W is 1.
+    ``norm`` turns the scatter into W, shrinkage included; the diagonal of W is 1. Classes are
+    scored by accuracy or, given the ``greatest_loss`` that one row may count for, by log loss.
     """
 
     summary: Moments
@@ -38,6 +40,7 @@ class Linear(NamedTuple):
     targets: Array
     log_priors: Array
     status: Array
+    greatest_loss: Array | None = None
 
     @property
     def is_numeric(self) -> bool:
@@ -77,6 +80,7 @@ def for_classes(
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike = 0.0,
     unbiased: ArrayLike = True,
+    greatest_loss: ArrayLike | None = None,
 ) -> Linear:
     """The problem of `jdimred.core.lda`. Unless ``unbiased``, its covariance divides by n."""
     classes = discriminant.weigh_classes(summary.counts, priors, summary.status)
@@ -97,6 +101,7 @@ def for_classes(
         targets=gaps * scale,
         log_priors=jnp.log(classes.priors),
         status=classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING),
+        greatest_loss=None if greatest_loss is None else jnp.asarray(greatest_loss, scale.dtype),
     )
 
 
@@ -117,7 +122,13 @@ def pose(summary: Moments, train: Rows | None, n_classes: int | None, **settings
     return for_numbers(summary, scatter_row(summary, train, len(summary.unit) - 1))
 
 
-def pose_rows(train: Rows, n_classes: int | None, **settings: Any) -> Linear:
+def loss_of_certainty(dtype: DTypeLike) -> float:
+    """The most that one row counts for: as in scikit-learn, no probability is below epsilon."""
+    return -math.log(eps(dtype))
+
+
+def pose_rows(train: Rows, n_classes: int | None, log_loss: bool, **settings: Any) -> Linear:
+    settings["greatest_loss"] = loss_of_certainty(train.dtype) if log_loss else None
     return pose(moments.accumulate(train, n_classes or 1), None, n_classes, **settings)
 
 
@@ -167,22 +178,32 @@ def margins(problem: Linear, fitted: Array, cross: Array, labels: Array) -> Arra
     return jnp.where(own, 0, ahead + apart.at[labels].get(mode="clip"))
 
 
-def wins(margin: Array, labels: Array, rivals: Array) -> Array:
-    """A tie goes to the lower class code."""
-    return jnp.where(labels <= rivals, margin >= 0, margin > 0)
+def threat(problem: Linear, margin: Array, labels: Array, rivals: Array) -> Array:
+    """Whether a rival class wins, or for the log loss its odds. These add up over the rivals."""
+    if problem.greatest_loss is None:
+        # A tie goes to the lower class code.
+        return ~jnp.where(labels <= rivals, margin >= 0, margin > 0)
+    return jnp.where(labels == rivals, 0, jnp.exp(-margin))
+
+
+def credit(problem: Linear, weights: Array, threats: Array) -> Array:
+    """The weight of the rows that are right, or their log likelihood, from summed threats."""
+    if problem.greatest_loss is None:
+        return matmul(weights, (threats == 0).astype(weights.dtype))
+    return -matmul(weights, jnp.fmin(jnp.log1p(threats), problem.greatest_loss))
 
 
 def total(problem: Linear, z: Array, tile: Tile, fitted: Array, cross: Array) -> Array:
-    """The weight of the rows that one model gets right, or its weighted squared errors."""
+    """One model's `credit` on a tile, or its weighted squared errors."""
     if problem.is_numeric:
         return matmul(tile.weights, jnp.where(tile.weights != 0, z[:, -1] - fitted[:, 0], 0) ** 2)
     ahead = margins(problem, fitted, cross, tile.labels)
-    right = jnp.all(wins(ahead, tile.labels[:, None], jnp.arange(len(cross))), axis=1)
-    return matmul(tile.weights, right.astype(z.dtype))
+    threats = threat(problem, ahead, tile.labels[:, None], jnp.arange(len(cross)))
+    return credit(problem, tile.weights, jnp.sum(threats, axis=1, dtype=z.dtype))
 
 
 def scores(problem: Linear, totals: Array, test: ArrayRows) -> Array:
-    """Accuracies or R², from what `total` adds up."""
+    """Means over the rows, or R², from what `total` adds up."""
     if not problem.is_numeric:
         return totals / jnp.sum(test.weights)
     target = moments.fit(test.x[:, -1:], weights=test.weights, diagonal=True)
@@ -190,5 +211,6 @@ def scores(problem: Linear, totals: Array, test: ArrayRows) -> Array:
 
 
 def r_squared(errors: Any, squares: Any) -> Any:
-    """For a constant target it is 1 if there is no error, and else 0."""
-    return 1 - errors / (squares + (squares == 0)) * (squares > 0) - (squares == 0) * (errors > 0)
+    """In JAX or in NumPy. For a constant target it is 1 if there is no error, and else 0."""
+    where, constant = errors.__array_namespace__().where, squares == 0
+    return where(constant, errors == 0, 1 - errors / where(constant, 1, squares))

@@ -228,20 +228,20 @@ def _candidate_term(problem: Linear, state: Growing | Shrinking, tile: Tile) -> 
         return own, matmul(tile.weights, jnp.where(tile.weights[:, None] != 0, errors, 0) ** 2)
     ahead = _linear.margins(problem, fitted, cross, tile.labels)
 
-    def beats(rivals: Array, margin: Array, gaps: Array) -> Array:
-        return _linear.wins(margin + (left + gaps / 2) * (gaps * factor), labels, rivals)
+    def threat(rivals: Array, margin: Array, gaps: Array) -> Array:
+        return _linear.threat(problem, margin + (left + gaps / 2) * (gaps * factor), labels, rivals)
 
     if len(slopes) == 2:
         gaps = jnp.where(labels == 1, slopes[1] - slopes[0], slopes[0] - slopes[1])
-        right = beats(1 - labels, jnp.sum(ahead, axis=1, keepdims=True), gaps)
+        threats = threat(1 - labels, jnp.sum(ahead, axis=1, keepdims=True), gaps)
     else:
         mine = slopes.at[tile.labels].get(mode="clip")
 
-        def against(rival: Array, right: Array) -> Array:
-            return right & beats(rival, ahead[:, rival, None], mine - slopes[rival])
+        def of(rival: Any) -> Array:
+            return threat(rival, ahead[:, rival, None], mine - slopes[rival])
 
-        right = lax.fori_loop(0, len(slopes), against, jnp.ones(left.shape, bool), unroll=4)
-    return own, matmul(tile.weights, right.astype(z.dtype))
+        threats = lax.fori_loop(1, len(slopes), lambda k, so_far: so_far + of(k), of(0), unroll=4)
+    return own, _linear.credit(problem, tile.weights, threats)
 
 
 def totals(problem: Linear, state: Growing | Shrinking, test: Rows) -> tuple[Array, Array]:

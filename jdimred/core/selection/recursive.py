@@ -106,7 +106,15 @@ def _eliminate(problem: Linear, test: ArrayRows, count: int, step: int) -> tuple
 
 @partial(
     jax.jit,
-    static_argnames=("n_features_to_select", "n_classes", "step", "n_folds", "best", "dtype"),
+    static_argnames=(
+        "n_features_to_select",
+        "n_classes",
+        "step",
+        "n_folds",
+        "best",
+        "log_loss",
+        "dtype",
+    ),
 )
 def fit(
     x: ArrayLike,
@@ -118,6 +126,7 @@ def fit(
     step: int = 1,
     n_folds: int = 0,
     best: bool = False,
+    log_loss: bool = False,
     weights: ArrayLike | None = None,
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike = 0.0,
@@ -132,6 +141,8 @@ def fit(
         holds out. Without folds the accuracy or R² is that on the training rows.
     best : bool
         Keep the number of columns that scores best over the folds.
+    log_loss : bool
+        Score classes by the mean log probability of the true one, in place of the accuracy.
     priors, shrinkage
         As in `jdimred.core.lda.fit`, but the shrinkage is never estimated.
     """
@@ -146,7 +157,9 @@ def fit(
     test = ArrayRows(rows.x, test.weights.at[-1].set(rows.weights), rows.labels)
 
     def of_fold(train: ArrayRows, test: ArrayRows) -> tuple[Any, ...]:
-        problem = _linear.pose_rows(train, n_classes, priors=priors, shrinkage=shrinkage)
+        problem = _linear.pose_rows(
+            train, n_classes, log_loss=log_loss, priors=priors, shrinkage=shrinkage
+        )
         return problem, *_eliminate(problem, test, count, step)
 
     problems, orders, scores = jax.vmap(of_fold, (BY_FOLD, BY_FOLD))(train, test)

@@ -22,7 +22,15 @@ from jdimred.core.selection._support import transform as transform
 
 @partial(
     jax.jit,
-    static_argnames=("n_folds", "n_features_to_select", "n_classes", "direction", "best", "dtype"),
+    static_argnames=(
+        "n_folds",
+        "n_features_to_select",
+        "n_classes",
+        "direction",
+        "best",
+        "log_loss",
+        "dtype",
+    ),
 )
 def fit(
     x: ArrayLike,
@@ -35,6 +43,7 @@ def fit(
     direction: str = "forward",
     tol: ArrayLike | None = None,
     best: bool = False,
+    log_loss: bool = False,
     weights: ArrayLike | None = None,
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike = 0.0,
@@ -51,6 +60,8 @@ def fit(
         Keep the last subset before a step gains less than this.
     best : bool
         Keep the subset on the way that scores best.
+    log_loss : bool
+        Score classes by the mean log probability of the true one, in place of the accuracy.
     priors, shrinkage
         As in `jdimred.core.lda.fit`, but the shrinkage is never estimated.
     """
@@ -60,7 +71,13 @@ def fit(
     size = rows.n_features - (not n_classes)
     count = check_count("n_features_to_select", n_features_to_select, size)
     train, test = _linear.split(rows, folds, n_folds)
-    pose = partial(_linear.pose_rows, n_classes=n_classes, priors=priors, shrinkage=shrinkage)
+    pose = partial(
+        _linear.pose_rows,
+        n_classes=n_classes,
+        log_loss=log_loss,
+        priors=priors,
+        shrinkage=shrinkage,
+    )
     problems = jax.vmap(pose, (BY_FOLD,))(train)
 
     @partial(jax.vmap, in_axes=(0, 0, BY_FOLD))

@@ -16,13 +16,14 @@ from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.single import Dataset
 from jdimred.core import Status
 from jdimred.core._solvers.within_class import ROWS_PER_COLUMN
-from jdimred.core.selection import _path
+from jdimred.core.selection import _linear, _path
 from jdimred.estimators._support import messages
 from jdimred.estimators._support.problem import Folds, Problem, fit_clone, split
 from jdimred.estimators.lda import LinearDiscriminantAnalysis
 from jdimred.estimators.selection._base import Steps, SupervisedSelector, require_finite
 
-_CLASS_SCORES = (None, "accuracy")
+_CHEAP_CELLS = 1 << 15
+_CLASS_SCORES = (None, "accuracy", "neg_log_loss")
 _NUMBER_SCORES = (None, "r2", "neg_mean_squared_error", "neg_root_mean_squared_error")
 
 
@@ -101,8 +102,9 @@ class Task:
         """The model of the ``train`` rows of ``x``, and its score on the ``test`` rows."""
         if type(self.estimator) is LinearDiscriminantAnalysis:
             # Constant columns change nothing, and save compiling for every width.
+            width = max(x.shape[1], self.problem.n_classes, 16)
             x = placement.resized(
-                x, 1, buckets.round_up(max(x.shape[1], 8, self.problem.n_classes))
+                x, 1, (buckets.power_of_four if x.size <= _CHEAP_CELLS else buckets.round_up)(width)
             )
 
         def part(rows: np.ndarray) -> tuple[Any, Any, Any]:
@@ -154,6 +156,8 @@ class Wrapper(SupervisedSelector):
         require_finite(x, data.weights, names, None if get_tags(self).input_tags.allow_nan else "")
         known = self.scoring in (_NUMBER_SCORES if classes is None else _CLASS_SCORES)
         linear = _as_linear(estimator, problem.n_classes) if known else None
+        if linear and self.scoring == "neg_log_loss":
+            linear[0]["greatest_loss"] = _linear.loss_of_certainty(placement.result_dtype(x))
         return Task(problem, names, estimator, self.scoring, *(linear or (None, 0)))
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
