@@ -60,7 +60,7 @@ def call(name, function):
         for own in inspect.signature(function).parameters.values()
         if own.name != "self"
     ]
-    return name + re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
+    return name + re.sub(r"=<.*?>(?=[,)])", "=...", str(inspect.Signature(parameters)))
 
 
 def methods(cls):

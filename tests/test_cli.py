@@ -135,7 +135,7 @@ def test_select_finds_the_columns_that_make_the_outcome(method, rng):
     table = pd.DataFrame(rng.standard_normal((150, 4)), columns=[*"abcd"])
     table.assign(y=table["b"] - table["d"]).sort_values("y").to_csv("t.csv", index=False)
     output = run(f"select t.csv --label y -k 2 --method {method} --out out --no-figures")
-    assert re.search(r"[bd] +yes.*\n +[bd] +yes.*\n +[ac] +no", output)
+    assert re.search(r"[bd] +yes.*\n +[bd] +yes", output)
     assert pd.read_csv("out/selection.csv")["Kept"].tolist() == ["no", "yes", "no", "yes"]
     run("apply out t.csv --out again")
     for folder in ("out", "again"):
