@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import data, fashion
-from benchmarks.cases import HAS_INTELEX, OURS, Case, Contender, _fit, _make, held_out
+from benchmarks.cases import HAS_INTELEX, OURS, Case, Contender, construct, fitting, held_out
 
 _SK_LDA = "sklearn.discriminant_analysis.LinearDiscriminantAnalysis"
 
@@ -16,8 +16,8 @@ def _support(selector, x, x_test):
 
 def _wrapper(package, name, model, solver=None, **settings):
     def run(x, y):
-        estimator = _make(model, **({"solver": solver} if solver else {}))
-        return _make(f"{package}.{name}", estimator, **settings).fit(x, y)
+        estimator = construct(model, **({"solver": solver} if solver else {}))
+        return construct(f"{package}.{name}", estimator, **settings).fit(x, y)
 
     return run
 
@@ -56,7 +56,7 @@ def large_forward(gpu):
     def everything(model, x, x_test):
         return np.ones(x.shape[1], bool)
 
-    one_fit = Contender("one fit of jdimred's LDA", "one fit", _fit("jdimred.LDA"), everything)
+    one_fit = Contender("one fit of jdimred's LDA", "one fit", fitting("jdimred.LDA"), everything)
     return [_ours("SequentialFeatureSelector", 50), one_fit]
 
 
@@ -72,7 +72,7 @@ def forests(gpu):
         )
 
         def run(x, y):
-            _fit(path, **settings)(x, y)
+            fitting(path, **settings)(x, y)
             return y
 
         # The fit that is timed is bare, so another gives the score.
@@ -80,11 +80,11 @@ def forests(gpu):
             label,
             group,
             run,
-            lambda y, x, _: _fit(path, oob_score=True, **settings)(x, y).oob_score_,
+            lambda y, x, _: fitting(path, oob_score=True, **settings)(x, y).oob_score_,
         )
 
     return [
-        Contender(OURS, OURS, _fit("jdimred.ForestSelector"), _out_of_bag),
+        Contender(OURS, OURS, fitting("jdimred.ForestSelector"), _out_of_bag),
         peer("scikit-learn, bare fit", "peers", "sklearn"),
         *([peer("intelex, bare fit", "intelex", "sklearnex")] if HAS_INTELEX else []),
     ]
@@ -92,7 +92,7 @@ def forests(gpu):
 
 def _accuracy_of_kept(x, y, x_test, y_test):
     def judged(kept):
-        return float(_make("jdimred.LDA").fit(x[:, kept], y).score(x_test[:, kept], y_test))
+        return float(construct("jdimred.LDA").fit(x[:, kept], y).score(x_test[:, kept], y_test))
 
     return judged
 
