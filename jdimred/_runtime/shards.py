@@ -72,10 +72,11 @@ class ShardRows(Rows):
 
 
 def is_spread(x: Any) -> bool:
+    """Whether ``x`` lies on a mesh, which may have a single device."""
     return (
         isinstance(x, jax.Array)
         and not isinstance(x, jax.core.Tracer)
-        and len(x.sharding.device_set) > 1
+        and isinstance(x.sharding, NamedSharding)
     )
 
 

@@ -1,0 +1,198 @@
+"""Every method, verb, shape, dtype, layout and interface, beside its fastest peer.
+
+python -m benchmarks.matrix [PATTERN] [--save FILE]
+
+PATTERN is a regular expression for "method shape dtype layout interface". With --save, cells are
+appended to FILE as they finish, and the table covers all cells in it.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from functools import lru_cache, partial
+from itertools import groupby, product
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+from benchmarks import data
+from benchmarks.matrix_methods import METHODS, SHAPES
+from jdimred import Batched
+
+_SECONDS_EACH = 0.25
+_MEMBERS = 64
+_BY_SCRIPT = """
+import sys, pandas as pd
+from benchmarks.matrix_methods import METHODS
+x = pd.read_csv(sys.argv[1])
+y = x.pop("label")
+METHODS[sys.argv[2]].peers(x.shape)[sys.argv[3]]().fit(x, y)
+"""
+
+
+def variants():
+    """Each factor is varied against float32, C order and the objects."""
+    for method, shape in product(METHODS, SHAPES):
+        own = METHODS[method]
+        if shape not in own.shapes:
+            continue
+        yield from ((method, shape, dtype, "C", "object") for dtype in own.dtypes)
+        if shape in own.varied:
+            yield from ((method, shape, "float32", way, "object") for way in ("Fortran", "frame"))
+            if own.core:
+                yield method, shape, "float32", "C", "core"
+        if shape == "tiny" and own.batched:
+            yield method, shape, "float32", "C", "Batched"
+        if own.command and shape in ("tiny", *own.varied[:1]):
+            yield method, shape, "float64", "C", "command"
+
+
+def seconds(run):
+    """The median of as many runs as fit in a moment, and of one if it is slow."""
+    times = []
+    while sum(times) < _SECONDS_EACH or (len(times) < 3 and sum(times) < 1):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def once(run):
+    start = time.perf_counter()
+    return jax.block_until_ready(run()), time.perf_counter() - start
+
+
+@lru_cache(maxsize=1)
+def table(shape):
+    return data.classes(*SHAPES[shape], seed=7)
+
+
+def _calls(make, verbs, x, y):
+    """Each verb as a call, and the time of the first fit."""
+    model, first = once(lambda: make().fit(x, y))
+    # scikit-learn's least-squares LDA only classifies.
+    verbs = ("predict",) if getattr(model, "solver", None) == "lsqr" else verbs
+    rest = {verb: partial(getattr(model, verb), x) for verb in verbs}
+    return {"fit": lambda: make().fit(x, y)} | rest, first
+
+
+def _core_calls(method, x, y):
+    module, fit = method.core(int(y.max()) + 1)
+    x, y = jax.device_put((x, y))
+    model, first = once(lambda: fit(x, y))
+    rest = {verb: partial(getattr(module, verb), model, x) for verb in method.verbs}
+    return {"fit": lambda: fit(x, y)} | rest, first
+
+
+def _looped(call):
+    return lambda: [call() for _ in range(_MEMBERS)]
+
+
+def _commands(name, method, x, y):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "table.csv")
+        pd.DataFrame(x).add_prefix("x").assign(label=y).to_csv(
+            path, index=False, float_format="%.6g"
+        )
+
+        def timed(*arguments):
+            run = partial(subprocess.run, check=True, capture_output=True)
+            return once(lambda: run([sys.executable, *arguments]).returncode)[1]
+
+        ours = ("-m", "jdimred", *method.command, path, "--label", "label")
+        first, warm = timed(*ours), timed(*ours)
+        peers = {peer: timed("-c", _BY_SCRIPT, path, name, peer) for peer in method.peers(x.shape)}
+    yield "fit", warm, first, *min(peers.items(), key=lambda item: item[1])
+
+
+def measure(name, shape, dtype, layout, interface):
+    """For each verb: our warm time and our first, and the fastest peer with its warm time."""
+    method, (x, y) = METHODS[name], table(shape)
+    x = x.astype(dtype, order="C" if layout == "C" else "F")
+    x = pd.DataFrame(x, copy=False).add_prefix("x") if layout == "frame" else x
+    if interface == "command":
+        yield from _commands(name, method, x, y)
+        return
+    ours = partial(method.ours, x.shape)
+    if interface == "core":
+        calls, first = _core_calls(method, x, y)
+    elif interface == "Batched":
+        calls, first = _calls(lambda: Batched(ours()), method.verbs, np.stack([x] * _MEMBERS), y)
+    else:
+        calls, first = _calls(ours, method.verbs, x, y)
+    firsts = {verb: first if verb == "fit" else once(call)[1] for verb, call in calls.items()}
+    warm = {verb: seconds(call) for verb, call in calls.items()}
+    best = {}
+    for peer, make in method.peers(x.shape).items():
+        theirs, spent = _calls(make, method.verbs, x, y)
+        for verb, call in theirs.items():
+            slow = verb == "fit" and spent > 1 and not method.peer_compiles
+            taken = spent if slow else seconds(call)
+            taken *= _MEMBERS if interface == "Batched" else 1
+            best[verb] = min(best.get(verb, (np.inf,)), (taken, peer))
+    # Idle BLAS threads of the peers spin for a moment before they sleep.
+    time.sleep(0.15)
+    yield from ((verb, warm[verb], firsts[verb], *best[verb][::-1]) for verb in best)
+
+
+def report(cells):
+    """Markdown: the ratios of the verbs, and those of each variant of a shape side by side."""
+    ratios = {key: peer / warm for key, (warm, _, _, peer) in cells.items()}
+
+    def shown(ratio):
+        text = f"{ratio:.1f}" if ratio < 10 else f"{ratio:.0f}"
+        return text if ratio >= 1 else f"**{text}**"
+
+    columns = list(dict.fromkeys(key[2:5] for key in variants_in_order(cells)))
+    titles = [
+        " ".join(p for p in c if p not in ("C", "object")).replace("float32 ", "") for c in columns
+    ]
+    lines = [["Method", "Shape", *titles, "First fit (s)"], ["---"] * (len(columns) + 3)]
+    for row, keys in groupby(variants_in_order(cells), lambda key: key[:2]):
+        keys = list(keys)
+        parts = (" / ".join(shown(ratios[k]) for k in keys if k[2:5] == c) for c in columns)
+        lines.append([*row, *parts, f"{cells[keys[0]][1]:.1f}"])
+    values = np.array(list(ratios.values()))
+    summary = (
+        f"{len(values)} cells, geometric mean {np.exp(np.log(values).mean()):.2f}x, "
+        f"{np.sum(values < 1)} slower than the peer."
+    )
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", summary])
+
+
+def variants_in_order(cells):
+    return [key for variant in variants() for key in cells if key[:5] == variant]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--save", type=Path)
+    options, records = parser.parse_args(), []
+    warnings.simplefilter("ignore")
+    for variant in sorted(variants(), key=lambda variant: list(SHAPES).index(variant[1])):
+        if not re.search(options.pattern, " ".join(variant)):
+            continue
+        for verb, warm, first, peer, theirs in measure(*variant):
+            records.append([[*variant, verb], [warm, first, peer, theirs]])
+            times = f"{warm * 1e3:.3g} / {theirs * 1e3:.3g} ms ({peer}), first {first:.1f} s"
+            print(f"{theirs / warm:6.1f}x", *variant, verb, times, flush=True)
+            if options.save:
+                with options.save.open("a") as file:
+                    print(json.dumps(records[-1]), file=file)
+        # Hundreds of compiled programs would exhaust the process's memory maps.
+        jax.clear_caches()
+    if options.save:
+        records = [json.loads(line) for line in options.save.read_text().splitlines()]
+    print(report({tuple(key): value for key, value in records}))
+
+
+if __name__ == "__main__":
+    main()
