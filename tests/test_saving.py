@@ -9,7 +9,7 @@ import pytest
 from sklearn.base import BaseEstimator
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import KFold
+from sklearn.model_selection import RepeatedKFold
 from sklearn.pipeline import make_pipeline
 
 import jdimred
@@ -127,7 +127,7 @@ def test_code_is_stored_by_name_only(path):
 
 @pytest.mark.parametrize("inner", [LogisticRegression(), RandomForestClassifier(3, random_state=0)])
 def test_objects_of_scikit_learn_around_and_inside_a_selector(inner, path):
-    selector = jdimred.RFE(inner, cv=KFold(2, shuffle=True, random_state=1))
+    selector = jdimred.RFE(inner, cv=RepeatedKFold(n_splits=2, n_repeats=1, random_state=1))
     model = make_pipeline(jdimred.StandardScaler(), selector).fit(X, Y)
     save(model, path)
     assert repr(load(path)) == repr(model)

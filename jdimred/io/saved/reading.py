@@ -63,6 +63,8 @@ class Reader:
                 restored = cls.__new__(cls)
                 getattr(restored, "__setstate__", vars(restored).update)(self._fields(state))
                 return restored
+            case {"class": str(name)}:
+                return _named(name, names.scikit_learn(), "scikit-learn")
             case {"score_function": str(name)}:
                 return _named(name, names.score_functions(), "scikit-learn")
             case {"tree": [shape, state]}:

@@ -48,6 +48,8 @@ class Writer:
             }
         if name := names.name_of(cls, names.scikit_learn()):
             return {"scikit-learn": name, "state": self._fields(value.__getstate__() or {}, where)}
+        if name := names.name_of(value, names.scikit_learn()):
+            return {"class": name}
         if name := names.name_of(value, names.score_functions()):
             return {"score_function": name}
         if cls is names.tree_class():
