@@ -1,6 +1,7 @@
-"""t-SNE and UMAP on Fashion-MNIST beside their peers, and alone on many synthetic rows.
+"""t-SNE and UMAP on Fashion-MNIST beside their peers, and alone on many rows.
 
 ``python -m benchmarks.embedding TSNE 500000`` prints the time and peak memory of one large fit.
+A last word ``gaussian`` takes a mixture of Gaussians in 50 dimensions in place of the images.
 """
 
 import importlib.util
@@ -81,8 +82,12 @@ CASES = [
 ]
 
 
-def main(name, n_rows):
-    x, y = data.curved_classes(int(n_rows), 50, 10)
+def main(name, n_rows, source="fashion"):
+    make = {
+        "fashion": fashion.shifted_fashion_mnist,
+        "gaussian": partial(data.curved_classes, n_classes=10),
+    }
+    x, y = make[source](int(n_rows), 50)
     start = time.perf_counter()
     z = construct(f"jdimred.{name}").fit_transform(x)
     seconds = time.perf_counter() - start

@@ -5,6 +5,7 @@ The files are those of Debian's ``dataset-fashion-mnist``, or of the folder in `
 
 import gzip
 import os
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -34,11 +35,25 @@ def fashion_mnist(n_rows=60_000):
     return tuple(parts)
 
 
+def _projection(x, n_components):
+    """The function that gives scores on the leading principal axes of ``x``."""
+    mean = x.mean(axis=0, dtype=np.float64).astype(np.float32)
+    centred = x - mean
+    axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))[1][:, ::-1][:, :n_components]
+    return lambda rows: (rows - mean) @ axes.astype(np.float32)
+
+
 def reduced_fashion_mnist(n_rows=60_000, n_components=50):
     """`fashion_mnist` on the leading principal axes of its training rows."""
     x, y, x_test, y_test = fashion_mnist(n_rows)
-    mean = x.mean(axis=0, dtype=np.float64).astype(np.float32)
-    x -= mean
-    axes = np.linalg.eigh((x.T @ x).astype(np.float64))[1][:, ::-1][:, :n_components]
-    axes = axes.astype(np.float32)
-    return x @ axes, y, (x_test - mean) @ axes, y_test
+    project = _projection(x, n_components)
+    return project(x), y, project(x_test), y_test
+
+
+def shifted_fashion_mnist(n_rows, n_components=50):
+    """x, y: up to 540,000 reduced images, each moved by at most a pixel each way."""
+    x, y, _, _ = fashion_mnist()
+    project, images = _projection(x, n_components), x.reshape(-1, 28, 28)
+    moves = product((0, 1, -1), repeat=2)
+    parts = [project(np.roll(images, move, axis=(1, 2)).reshape(x.shape)) for move in moves]
+    return np.concatenate(parts)[:n_rows], np.tile(y, len(parts))[:n_rows]

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import search, twins
-from jdimred._numerics.neighbours.nearest import Nearest
+from jdimred._numerics.neighbours.nearest import Nearest, everyone
 from jdimred._numerics.rows import as_table
 from jdimred._numerics.stages import TRACED, Stages
 from jdimred._numerics.status import Status, flag, unless_fatal
@@ -44,7 +44,7 @@ class Neighbours:
 
 
 def _mask(mask: ArrayLike | None, n_rows: int) -> Array:
-    mask = jnp.ones(n_rows, bool) if mask is None else jnp.asarray(mask)
+    mask = everyone(n_rows) if mask is None else jnp.asarray(mask)
     if mask.shape != (n_rows,) or mask.dtype != bool:
         raise ValueError(f"mask must be {n_rows} booleans, got {mask.dtype} of shape {mask.shape}.")
     return mask

@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.rows import as_table
-from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.stages import TRACED, Stages
 from jdimred.core._embedding import space as spaces
 
@@ -24,14 +23,14 @@ _STATIC = ("n_neighbors", "metric", "max_rows", "stages")
 def _prepared(x: Array, z: Array, metric: str, n_scored: int) -> tuple[Array, Array, Array]:
     x = as_table(x, len(x) if metric == "precomputed" else None)
     rows = spaces.as_real(x) if metric == "precomputed" else spaces.scaled(x, metric)[0]
-    scored = spread_rows(jnp.ones(len(x), jnp.float32), n_scored).astype(jnp.int32)
+    scored = nearest.chosen(nearest.everyone(len(x)), n_scored if n_scored < len(x) else None)
     return rows, spaces.scaled(as_table(z), "euclidean")[0], scored
 
 
 def _block_ranks(
     index: Array, rows: Array, points: Array, scored: Array, count: int, size: int, given: bool
 ) -> Array:
-    own, everyone = nearest.block_of(scored, index, size), jnp.ones(len(rows), bool)
+    own, everyone = nearest.block_of(scored, index, size), nearest.everyone(len(rows))
     centre = nearest.middle(points, everyone)
     mapped = nearest.exact(points[own], own, points, everyone, centre, count).indices
     others = own[:, None] != jnp.arange(len(rows))

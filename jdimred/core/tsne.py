@@ -31,15 +31,15 @@ METHODS = ("auto", "exact", "fft")
 N_STEPS = 350
 
 # By number of components, the rows up to which summing over all pairs is the quicker way.
-_MOST_EXACT_ROWS = {1: 1024, 2: 3072, 3: 12_288}
+_MOST_EXACT_ROWS = {1: 1024, 2: 3072, 3: 24_576}
 _START_SPREAD = 1e-2
 # The first quarter of the steps are the early ones. Rates are for each row, and both pairs were
 # chosen for the least divergence in few steps.
 _EARLY_PART = 4
 _RATES = (0.25, 0.5)
 _MOMENTA = (0.8, 0.9)
-_PLACING_NEIGHBOURS = 15
-_PLACING_PERPLEXITY = 5.0
+_PLACING_NEIGHBOURS = 30
+_PLACING_PERPLEXITY = 10.0
 _PLACING_RATE = 0.5
 _STATIC = ("n_components", "max_iter", "init", "method")
 
@@ -242,7 +242,7 @@ def fit(
 def transform(model: TSNEModel, x: ArrayLike) -> Array:
     """The place (m, n_components) of each row of ``x`` (m, d) in the frozen map.
 
-    Each minimises its own divergence, at a perplexity of 5. A training row gets its own place.
+    Each minimises its own divergence, at a perplexity of at most 10. A training row gets its own place.
     """
     known, present = maps.known_points(model), model.space.present
 

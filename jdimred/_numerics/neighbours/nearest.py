@@ -47,6 +47,18 @@ def joined(blocks: Result, n_rows: int) -> Result:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_rows], blocks)
 
 
+def everyone(n_rows: int) -> Array:
+    """The mask of all rows, hidden from the compiler, which takes seconds to fold a long one."""
+    return lax.optimization_barrier(jnp.ones(n_rows, bool))
+
+
+def chosen(present: Array, count: int | None) -> Array:
+    """The indices of an even sample of ``count`` present rows, or of all rows."""
+    if count is None:
+        return jnp.arange(len(present), dtype=jnp.int32)
+    return spread_rows(present.astype(jnp.float32), count).astype(jnp.int32)
+
+
 def numbered(present: Array) -> Array:
     """Each row's index, or -1 if it is absent."""
     return jnp.where(present, jnp.arange(len(present), dtype=jnp.int32), -1)
@@ -54,7 +66,7 @@ def numbered(present: Array) -> Array:
 
 def middle(rows: Array, present: Array) -> Array:
     """A point amid the rows, which a few wild ones do not move."""
-    sample = rows[spread_rows(present.astype(jnp.float32), _CENTRE_ROWS)]
+    sample = rows[chosen(present, _CENTRE_ROWS)]
     return jnp.sort(sample, axis=0)[_CENTRE_ROWS // 2]
 
 

@@ -14,7 +14,6 @@ from jdimred._numerics.neighbours import leaves, nearest
 from jdimred._numerics.neighbours.leaves import Leaves
 from jdimred._numerics.neighbours.nearest import Nearest
 from jdimred._numerics.products import laid_out, matmul
-from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.stages import Stages
 
 MOST_EXACT_ROWS = 4096
@@ -34,9 +33,7 @@ def _exact_block(
 
 
 def _chosen(rows: Array, present: Array, size: int | None) -> tuple[Array, Array]:
-    every = jnp.arange(len(rows), dtype=jnp.int32)
-    chosen = every if size is None else spread_rows(present.astype(jnp.float32), size)
-    return chosen.astype(jnp.int32), nearest.middle(rows, present)
+    return nearest.chosen(present, size), nearest.middle(rows, present)
 
 
 def _exact(

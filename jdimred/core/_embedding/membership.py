@@ -28,7 +28,9 @@ class Curve(NamedTuple):
 
     def _odds(self, here: Array, there: Array) -> tuple[Array, Array]:
         squares = pairs.squares(here, there) + _TOUCHING * self.spread**2
-        return squares, self.a * jnp.exp(self.b * jnp.log(squares))
+        # A float64 power costs several times as much, for digits far below the noise of the draws.
+        power = jnp.exp(self.b.astype(jnp.float32) * jnp.log(squares.astype(jnp.float32)))
+        return squares, self.a * power
 
     def attraction(self, here: Array, there: Array, weights: ArrayLike = 1.0) -> Array:
         """The slope of ``log w``."""
