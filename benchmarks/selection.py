@@ -99,8 +99,9 @@ def _accuracy_of_kept(x, y, x_test, y_test):
 
 def _standardised(*arguments):
     """scikit-learn's RFE depends on the units, so it is given the columns that ours works on."""
-    x, y = data.classes(*arguments)
-    return (x - x.mean(0)) / x.std(0), y
+    x, y, x_test, y_test = held_out(*arguments)
+    mean, std = (part(x, 0, float).astype(x.dtype) for part in (np.mean, np.std))
+    return (x - mean) / std, y, (x_test - mean) / std, y_test
 
 
 _KEPT = ("test accuracy of the kept", _accuracy_of_kept)
@@ -119,7 +120,7 @@ CASES = [
     Case(
         "select_rfe",
         "RFE with LDA, 5000 x 500 down to 20",
-        partial(held_out, 20_000, _standardised, 5000, 500, 3),
+        partial(_standardised, 20_000, data.classes, 5000, 500, 3),
         elimination,
         *_KEPT,
         0.005,

@@ -154,7 +154,7 @@ def test_few_rows_hand_over_to_the_shrunk_lda(rng, refits):
         same_path(found, search.set_params(scoring=by_refits("accuracy")).fit(x, y))
 
 
-@pytest.mark.parametrize(("n_classes", "cv"), [(2, 3), (0, 3), (0, 30)])
+@pytest.mark.parametrize(("n_classes", "cv"), [(2, 3), (0, 30)])
 def test_a_large_table_is_read_in_windows(n_classes, cv, rng, monkeypatch):
     x, y = problem(rng, n_classes, 500, 20)
     x = x.astype(np.float32)

@@ -99,13 +99,13 @@ def fit(
         A row is drawn, or left out, with all its weight.
     """
     rows, n_classes = rows_with_target(x, y, weights, dtype, n_classes), n_classes or 0
-    _bins.check_size(rows.n_rows, rows.n_features)
+    _bins.check_size(rows.n_rows, rows.n_features, n_classes)
     max_features = max_features or _stages.usual_features(rows.n_features, n_classes)
     if n_estimators < 1 or not 1 <= max_features <= rows.n_features:
         raise ValueError(f"n_estimators must be positive, and max_features 1 to {rows.n_features}.")
     if importance not in _stages.IMPORTANCES[not bootstrap :]:
         raise ValueError('importance must be "impurity" or, with the bootstrap, "permutation".')
-    count, size = _stages.batching(n_estimators, rows.n_rows)
+    count, size = _stages.batching(n_estimators, rows.n_rows, n_classes)
     table = lax.stop_gradient(_bins.prepare(rows.whole(), rows.labels, rows.weights, n_classes))
 
     # Under a plain vmap every step of a loop would copy all its buffers.

@@ -44,17 +44,18 @@ def cells(bins: Array, rows: Array, columns: Array) -> Array:
     return take(bins.ravel(), rows * bins.shape[1] + columns).astype(jnp.int32)
 
 
-def check_size(n_rows: int, n_features: int) -> None:
-    if n_rows > _MOST_ROWS or n_features > _MOST_COLUMNS or n_rows * n_features >= _MOST_CELLS:
+def most_rows(n_features: int, n_classes: int) -> int:
+    """Indices are int32: into the cells, and into the class shares of two nodes for each row."""
+    return min(_MOST_ROWS, (_MOST_CELLS - 1) // max(n_features, 2 * n_classes))
+
+
+def check_size(n_rows: int, n_features: int, n_classes: int) -> None:
+    most = most_rows(n_features, n_classes)
+    if n_rows > most or n_features > _MOST_COLUMNS:
         raise ValueError(
-            f"A forest takes at most {_MOST_ROWS:,} rows, {_MOST_COLUMNS:,} columns and "
-            f"{_MOST_CELLS - 1:,} cells, got {n_rows:,} x {n_features:,}. Fit it to a sample."
+            f"A forest takes at most {_MOST_COLUMNS:,} columns and, with these columns and "
+            f"classes, {most:,} rows; got {n_rows:,} x {n_features:,}. Fit it to a sample."
         )
-
-
-def most_rows(wanted: int, n_features: int) -> int:
-    """``wanted``, or as many rows as `check_size` allows."""
-    return min(wanted, _MOST_ROWS, (_MOST_CELLS - 1) // n_features)
 
 
 def _sorted(values: Array) -> Array:

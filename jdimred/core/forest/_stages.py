@@ -31,9 +31,9 @@ def usual_features(n_features: int, n_classes: int) -> int:
     return max(math.isqrt(n_features) if n_classes else n_features // 3, 1)
 
 
-def batching(n_estimators: int, n_rows: int) -> tuple[int, int]:
+def batching(n_estimators: int, n_rows: int, n_classes: int) -> tuple[int, int]:
     """The number of batches, even so that two cores share it, and the trees in each."""
-    draws = 1 << (18 if hardware.on_cpu() else 23)
+    draws = min(1 << (18 if hardware.on_cpu() else 23), (1 << 25) // (n_classes or 1))
     count = min(2 * -(-n_estimators * n_rows // (2 * draws)), n_estimators)
     size = -(-n_estimators // count)
     return -(-n_estimators // size), size

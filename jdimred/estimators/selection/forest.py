@@ -22,19 +22,19 @@ from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators.selection._base import SupervisedSelector, centred_target, how_many
 
 _MOST_LANES = 8
+_CHEAP_CELLS = 1 << 18
 
 
 def _binned(data: Dataset, n_classes: int) -> _bins.Table:
     """The table as the trees read it. Past the binning nothing needs float64."""
     x, dtype = data.x, placement.result_dtype(data.x)
+    _bins.check_size(x.shape[0], x.shape[1], n_classes)
     if single.must_narrow(dtype):
         x, dtype = single.narrowed(x, single.centre(data, True)), FLOAT32
-    _bins.check_size(*x.shape)
     n_rows = len(x)
     if not isinstance(x, jax.Array):
-        n_rows = _bins.most_rows(
-            buckets.round_up(max(n_rows, 256), 1 + (x.size > 1 << 18)), x.shape[1]
-        )
+        n_rows = buckets.round_up(max(n_rows, 256), 1 + (x.size > _CHEAP_CELLS))
+        n_rows = min(n_rows, _bins.most_rows(x.shape[1], n_classes))
         x = buckets.padded(x, (n_rows, x.shape[1]))
     weights = np.ones(len(data.x)) if data.weights is None else data.weights
     y = data.labels if n_classes else centred_target(data)
@@ -57,7 +57,7 @@ def _without_trees(*arguments: Any, **settings: Any) -> Any:
 
 def _measured(table: _bins.Table, key: np.ndarray, n_estimators: int, **settings: Any) -> Any:
     """What `_stages.summary` gives. Batches run side by side, and their trees are let go."""
-    count, size = _stages.batching(n_estimators, len(table.bins))
+    count, size = _stages.batching(n_estimators, len(table.bins), settings["n_classes"])
     settings |= {"size": size, "n_estimators": np.array(n_estimators, np.int32)}
     effort = calls.effort_for(len(table.bins) * n_estimators // 4)
     lanes = min(threads.cores(), _MOST_LANES, count) if hardware.on_cpu() else 1
