@@ -154,7 +154,9 @@ def test_bins_keep_rare_and_common_values_apart(rng):
     bins = np.asarray(_bins.prepare(x, x[:, 2], np.ones(20_000, np.float32), 0).bins)
     assert np.array_equal(bins[:, 0], rare)
     assert np.array_equal(bins[counts < 5, 1], counts[counts < 5])
-    assert np.bincount(bins[:, 2]).max() < 2 * 20_000 / 256
+    shares = np.bincount(bins[:, 2]) / 20_000
+    assert shares.max() < 3 / 256
+    assert max(shares[:4].sum(), shares[-4:].sum()) < 1 / 256
     assert (np.diff(bins[np.argsort(x[:, 2]), 2].astype(int)) >= 0).all()
 
 

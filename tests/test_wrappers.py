@@ -8,7 +8,7 @@ from sklearn.cluster import KMeans
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis as PeerLDA
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import get_scorer
-from sklearn.model_selection import GroupKFold, TimeSeriesSplit, cross_val_score
+from sklearn.model_selection import GroupKFold, LeaveOneOut, TimeSeriesSplit, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
@@ -138,6 +138,13 @@ def test_other_scores_and_splitters(scoring, rng):
             for score in (scoring, by_refits(scoring))
         )
         same_path(found, expected, 1e-8)
+
+
+def test_leaving_one_out(rng):
+    x, y = problem(rng, 2, 20)
+    found = SequentialFeatureSelector(PeerLDA(), n_features_to_select=2, cv="loo").fit(x, y)
+    scores = cross_val_score(PeerLDA(), x[:, found.support_], y, cv=LeaveOneOut())
+    close(found.scores_[-1], scores.mean())
 
 
 def test_few_rows_hand_over_to_the_shrunk_lda(rng, refits):

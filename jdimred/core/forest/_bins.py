@@ -81,7 +81,7 @@ def _edges(values: Array, count: Array) -> Array:
     boundary = (lower < upper) & (place < count)
     distinct = jnp.cumsum(boundary, dtype=jnp.int32)
     shares = [
-        (rank - 0.5).astype(jnp.float32) / top
+        (rank.astype(jnp.float32) - 0.5) / top
         for rank, top in ((place, count - 1), (distinct, distinct[-1]))
     ]
     blend = shares[0] / 2 + jnp.arccos(1 - 2 * shares[1]) / (2 * jnp.pi)

@@ -145,7 +145,7 @@ def _best_slots(histogram: Array, totals: Array, least: Array) -> Array:
     shares = totals.astype(jnp.float32) / total.astype(jnp.float32)
 
     def over_classes(term: Callable[..., Array], *arrays: Array) -> Array:
-        # Written out, the sum fuses with what follows, and takes half the time on a CPU.
+        # Written out, the sum fuses with what follows, which on a CPU is faster.
         if len(totals) <= _WRITTEN_OUT:
             return reduce(jnp.add, map(term, *arrays))
         terms = term(*arrays)
@@ -206,11 +206,8 @@ def search(
     node, best = indices(count), lax.argmax(keys // N_SLOTS, 0, jnp.int32)
     key, window = take(keys.ravel(), best * count + node), packed[node, best]
     last, slots = ~key & (N_SLOTS - 1), indices(N_SLOTS)[:, None]
-    own = take(
-        histogram.ravel(),
-        indices(N_SLOTS * len(totals))[:, None] * (max_features * count) + best * count + node,
-    )
-    own = own.reshape(N_SLOTS, -1, count)
+    planes = indices(N_SLOTS * len(totals))[:, None] * keys.size
+    own = take(histogram.ravel(), planes + best * count + node).reshape(N_SLOTS, -1, count)
     filled = jnp.sum(own, axis=1, dtype=jnp.int32)
     # The cut goes midway across the empty slots, as it would between two values.
     following = jnp.min(jnp.where((slots > last) & (filled > 0), slots, N_SLOTS), axis=0)

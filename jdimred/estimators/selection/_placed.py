@@ -76,9 +76,9 @@ class Placed:
     def _rows(self, x: np.ndarray, chosen: Any, room: int) -> Rows:
         in_windows = self.x.size > LARGE_CELLS and is_large(x)
         steps = 1 if room * x.shape[1] <= 2 * _SMALL_CELLS else 4
-        size = (
-            buckets.power_of_four(room) if in_windows else buckets.round_up(max(room, 256), steps)
-        )
+        # Leaving one out makes as many copies as there are rows, so those are not padded.
+        size = buckets.round_up(max(room, 256), steps) if room > 1 else 1
+        size = buckets.power_of_four(room) if in_windows else size
         labels = buckets.padded(self.task.problem.codes[chosen], (size,), np.dtype(np.int32))
         weights = buckets.padded(self.task.problem.weights[chosen], (size,), self.dtype)
         if in_windows:
@@ -104,10 +104,8 @@ class Placed:
     def require_room(self, count: int) -> None:
         """Refuse a table for which ``count`` inverses cannot be held."""
         width = self.x.shape[1]
-        what, way = (
-            f"the inverse of a {width:,} x {width:,} matrix",
-            "Search forward, or filter first.",
-        )
+        what = f"the inverse of a {width:,} x {width:,} matrix"
+        way = "Search forward, or drop columns with a filter first."
         memory.require(Need((2 * count + 3) * width**2, what, way), self.dtype)
 
     def moments(self, rows: Rows, diagonal: bool = False) -> Moments:

@@ -45,7 +45,9 @@ class _Folded:
             ]
             self.trains = [placed.view_of(folds.train(i)) if lazy else None for i in range(count)]
             if placed.x.size > LARGE_CELLS and folds.trains is None and not lazy:
-                parts = jax.tree.map(lambda *all: jnp.stack(all), *map(placed.moments, self.tests))
+                parts = jax.tree.map(
+                    lambda *each: jnp.stack(each), *map(placed.moments, self.tests)
+                )
                 merged = core_folds.without_each(parts)
                 summaries = [take(merged, i) for i in range(count)]
             else:
@@ -116,13 +118,8 @@ class _Search:
     """The subset of a search, scored by updates wherever they equal refits, and else by refits."""
 
     def __init__(self, task: Task, folds: Folds, forward: bool, count: int, n_jobs: Any) -> None:
-        self.task, self.folds, self.forward, self.count, self.n_jobs = (
-            task,
-            folds,
-            forward,
-            count,
-            n_jobs,
-        )
+        self.task, self.folds, self.n_jobs = task, folds, n_jobs
+        self.forward, self.count = forward, count
         self.chosen = np.full(task.problem.x.shape[1], not forward)
         self.order: list[int] = []
         self.folded: _Folded | None = None
