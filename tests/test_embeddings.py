@@ -96,7 +96,7 @@ def test_bad_cells_are_named(estimator):
     for method in (estimator.fit, estimator.transform):
         with pytest.raises(ValueError, match="column 'c', first in row 9"):
             method(frame)
-    frame.loc[9, "c"] = -1e308
+    frame.loc[9, "c"] = 9.97e36
     with pytest.raises(ValueError, match="row 9 of column 'c'"):
         estimator.fit(frame)
     assert np.array_equal(estimator.embedding_, named)
@@ -108,6 +108,8 @@ def test_a_given_start_is_used(estimator):
     close(estimator.set_params(init=start, learning_rate=0).fit_transform(x), start)
     with pytest.raises(ValueError, match=r"shape \(159, 2\)"):
         estimator.fit(x[1:])
+    with pytest.raises(ValueError, match="one point"):
+        estimator.set_params(init=0 * start).fit(x)
 
 
 def test_precomputed_distances_whole_or_as_a_graph(estimator):
@@ -124,6 +126,8 @@ def test_precomputed_distances_whole_or_as_a_graph(estimator):
         assert np.array_equal(estimator.transform(fitted), z)
     with pytest.raises(ValueError, match="row 0, column 1"):
         estimator.fit(-cdist(x, x))
+    with pytest.raises(ValueError, match="row 0, column 0"):
+        estimator.transform(-cdist(new, x))
     with pytest.raises(ValueError, match="square"):
         estimator.fit(x)
     with pytest.raises(ValueError, match="Row 0 of the graph has 0 neighbours"):
@@ -134,6 +138,9 @@ def test_a_bad_member_of_a_batch_costs_only_its_own_map(estimator):
     tables = [blobs(n_rows, seed) for seed, n_rows in enumerate((160, 140, 150, 200))]
     xs = [x for x, _ in tables]
     xs[2][4, 1] = np.inf
+    weights = [np.full(len(x), sign) for x, sign in zip(xs, (1, -1, 1, 1), strict=True)]
+    with pytest.warns(UserWarning, match="sample_weight must be finite and not negative"):
+        assert Batched(estimator).fit(xs, sample_weight=weights).failed_.tolist() == [1, 2]
     with pytest.warns(UserWarning, match="1 of 4 datasets could not be fitted"):
         batch = Batched(estimator).fit(xs)
     assert batch.embedding_.shape == (4, 200, 2)

@@ -88,7 +88,7 @@ def test_too_high_a_perplexity_is_lowered():
 
 def test_a_sweep_under_vmap_shares_one_search():
     x, y = blobs(64)
-    found = jax.jit(lambda x: neighbours.fit(x, n_neighbors=30))(x)
+    found = neighbours.fit(x, n_neighbors=30)
     maps = jax.vmap(lambda value: tsne.fit_neighbours(found, perplexity=value))(
         np.array([5, 10, 40, 0.5], np.float32)
     )

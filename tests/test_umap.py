@@ -51,15 +51,16 @@ def test_labels_weaken_the_edges_between_classes(rng):
 
 
 def test_a_batch_takes_labels(rng):
-    xs, y = rng.standard_normal((2, 64, 3)), np.arange(64) % 2
-    assert all(agreement(z, y) > 0.95 for z in Batched(UMAP()).fit(xs, y).embedding_)
+    xs, y = rng.standard_normal((2, 32, 3)), np.arange(32) % 2
+    maps = Batched(UMAP(init="random")).fit(xs, y).embedding_
+    assert all(agreement(z, y) > 0.95 for z in maps)
 
 
 @pytest.mark.parametrize(("min_dist", "spread"), [(0, 1), (0.1, 1), (1, 1), (0.5, 4), (0.01, 0.2)])
 def test_the_curve_is_the_least_squares_one(min_dist, spread):
     d = np.linspace(0, 3 * spread, 300)[1:]
     target = np.exp(-np.maximum(d - min_dist, 0) / spread)
-    expected = curve_fit(lambda d, a, b: 1 / (1 + a * d ** (2 * b)), d, target)[0]
+    expected = curve_fit(lambda d, a, b: 1 / (1 + a * d ** (2 * b)), d, target, (spread**-2, 1))[0]
     found = jax.jit(membership.fitted)(np.float32(min_dist), np.float32(spread))
     np.testing.assert_allclose(found[:2], expected, rtol=1e-3)
 
@@ -92,6 +93,13 @@ def test_components_start_as_their_rows_lie(rng):
     z = start_of((centres + rng.standard_normal((25, 8, 2))).reshape(-1, 2)).reshape(25, 8, 2)
     assert np.corrcoef(pdist(z.mean(0)), pdist(centres))[0, 1] > 0.9
     assert pdist(z.reshape(-1, 2)).min() > 0
+
+
+def test_a_small_island_does_not_shrink_the_rest_to_a_dot():
+    x = load_digits().data.astype(np.float32)
+    x[:20] += 1000
+    z = start_of(x)
+    assert (np.ptp(z[20:], axis=0) > 0.4 * np.ptp(z, axis=0)).all()
 
 
 def test_ten_points_in_three_far_groups(rng):

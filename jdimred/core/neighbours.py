@@ -19,6 +19,9 @@ from jdimred.core._embedding import space as spaces
 from jdimred.core._embedding.space import Space
 from jdimred.core._model import model
 
+# Beside the largest cell. Neighbours are ranked by float32 squares, which underflow below it.
+_LEAST_GAP = 1e-17
+
 
 @model
 class Neighbours:
@@ -62,8 +65,7 @@ def _distinct(x: Array, mask: Array | None, metric: str) -> tuple[Space, Array, 
 
 def _finish(found: Nearest, space: Space, first: Array, status: Array) -> Neighbours:
     distances = space.distances(found.distances)
-    # Distinct rows are at 0 only if their gap underflows beside the largest cell.
-    underflow = 2 * jnp.sum(found.distances[:, 0] == 0) > jnp.sum(space.present)
+    underflow = 2 * jnp.sum(found.distances[:, 0] < _LEAST_GAP) > jnp.sum(space.present)
     overflow = (distances == jnp.inf) & (found.indices >= 0)
     status = unless_fatal(status, flag(underflow | overflow, Status.OUT_OF_RANGE))
     return Neighbours(distances, found.indices, first, space, status)

@@ -242,7 +242,7 @@ def fit(
 def transform(model: TSNEModel, x: ArrayLike) -> Array:
     """The place (m, n_components) of each row of ``x`` (m, d) in the frozen map.
 
-    Each minimises its own divergence, at a perplexity of at most 10. A training row gets its own place.
+    Each minimises its own divergence, at a perplexity of 10. A training row gets its own place.
     """
     known, present = maps.known_points(model), model.space.present
 

@@ -72,9 +72,8 @@ def _halved(keys: Array, first: Array, half: Array) -> Array:
 
     lowest = jnp.full((len(keys), 1), jnp.iinfo(jnp.int32).min, jnp.int32)
     median = lax.fori_loop(jnp.int32(0), jnp.int32(32), refine, lowest)
-    low = (keys < median) | (
-        (keys == median) & (before(keys == median) < half - total(keys < median))
-    )
+    below, tied = keys < median, keys == median
+    low = below | (tied & (before(tied) < half - total(below)))
     place, lows = jnp.arange(keys.size, dtype=jnp.int32).reshape(keys.shape), before(low)
     return jnp.where(low, place[first, :1] + lows, place + half - lows)
 

@@ -16,7 +16,7 @@ from jdimred._numerics.neighbours.nearest import Nearest
 from jdimred._numerics.products import laid_out, matmul
 from jdimred._numerics.stages import Stages
 
-MOST_EXACT_ROWS = 4096
+_MOST_EXACT_ROWS = 4096
 # On the sample. The excess over the 0.95 that is promised covers the bins and the sample's error.
 _RECALL = 0.968
 _SAMPLE_BLOCKS = 4
@@ -56,8 +56,8 @@ def _remoteness(leaf: Array, tree: Leaves) -> Array:
     squares = nearest.by_products(
         laid_out(tree.rows[leaf] - centre), laid_out(tree.centres - centre)
     )
-    # Absent rows gather at the end, so a leaf with any row has one at its start.
     squares = jnp.maximum(squares.astype(jnp.float32), jnp.finfo(jnp.float32).tiny)
+    # Absent rows gather at the end, so a leaf with any row has one at its start.
     squares = laid_out(jnp.where(tree.indices[:, 0] >= 0, squares, jnp.inf))
     shares = laid_out((jnp.min(squares, axis=1, keepdims=True) / squares) ** 4)
     votes = matmul(jnp.ones(len(shares), jnp.float32), shares)
@@ -71,17 +71,15 @@ def _places(tree: Leaves, n_rows: int) -> Array:
     return jnp.zeros(n_rows, jnp.int32).at[targets].set(nearest.numbered(indices >= 0), mode="drop")
 
 
-def _plan(
-    tree: Leaves, remoteness: Array, sample: Array, truth: Nearest, n_rows: int
-) -> tuple[Array, Array]:
-    """The remoteness, and how many leaves each leaf must visit."""
+def _plan(tree: Leaves, remoteness: Array, sample: Array, truth: Nearest, n_rows: int) -> Array:
+    """How many leaves each leaf must visit."""
     leaf_of = _places(tree, n_rows) // tree.indices.shape[1]
     indices = truth.indices.reshape(len(sample), -1)
     lists = remoteness[leaf_of[sample]]
     needed = jnp.take_along_axis(lists, leaf_of[indices], axis=1)
     ranks = jnp.sum(lists[:, None] <= needed[..., None], axis=2, dtype=jnp.int32)
     ranks = jnp.sort(jnp.where(indices < 0, 0, ranks).reshape(-1))
-    return remoteness, ranks[int(_RECALL * len(ranks))]
+    return ranks[int(_RECALL * len(ranks))]
 
 
 def _search_leaf(
@@ -93,6 +91,7 @@ def _search_leaf(
     That is a few vector instructions for each, and with five bins to a neighbour loses one in 150.
     """
     n_leaves, size = tree.indices.shape
+    # A turn fills the bins once, from ``side`` leaves, and a round is ``deep`` turns.
     side = min(1 << (_BINS_EACH * count // size).bit_length(), n_leaves)
     deep = min(max(_LEAVES_AT_ONCE // side, 1), n_leaves // side)
     # The last digits of a distance make room for a leaf, or for the turn in which it is visited.
@@ -121,10 +120,8 @@ def _search_leaf(
         itself = (bins == jnp.arange(size)[:, None]) & (keys & digits == 0)
         squares = jnp.where(itself, jnp.inf, lax.bitcast_convert_type(keys & ~digits, jnp.float32))
         kept, places = nearest.smallest(squares, count)
-        turns, bins = (
-            jnp.take_along_axis(keys, places, axis=1, mode="clip") & digits,
-            places % (side * size),
-        )
+        turns = jnp.take_along_axis(keys, places, axis=1, mode="clip") & digits
+        bins = places % (side * size)
         indices = tree.indices[order[turns * side + bins // size], bins % size]
         return jnp.where(kept < jnp.inf, indices, -1), kept[:, -1]
 
@@ -142,12 +139,12 @@ def _in_order(blocks: Nearest, tree: Leaves | None, present: Array) -> Nearest:
 
 def search(stages: Stages, rows: Array, present: Array, count: int, exact: bool) -> Nearest:
     """The ``count`` nearest other present rows of each row."""
-    if exact or len(rows) <= max(MOST_EXACT_ROWS, 16 * count):
+    if exact or len(rows) <= max(_MOST_EXACT_ROWS, 16 * count):
         return stages.call(_in_order, _exact(stages, rows, present, count)[1], None, present)
     tree = stages.call(leaves.grow, rows, present)
     n_leaves = len(tree.centres)
     remoteness = stages.map(_LABEL, _remoteness, n_leaves, tree)
     sample = _exact(stages, rows, present, count, _SAMPLE_BLOCKS * nearest.block_rows())
-    plan = stages.call(_plan, tree, remoteness, *sample, n_rows=len(rows))
-    blocks = stages.map(_LABEL, _search_leaf, n_leaves, tree, *plan, rows, count=count)
+    visits = stages.call(_plan, tree, remoteness, *sample, n_rows=len(rows))
+    blocks = stages.map(_LABEL, _search_leaf, n_leaves, tree, remoteness, visits, rows, count=count)
     return stages.call(_in_order, blocks, tree, present)

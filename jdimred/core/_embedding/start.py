@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import eigen
 from jdimred._numerics.indexing import scrambled, sum_by, take
+from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.stages import Stages
@@ -50,6 +51,19 @@ def _standard(points: Array, present: Array) -> Array:
     return points * root(jnp.sum(present, dtype=points.dtype) * reciprocal(_first_squares(points)))
 
 
+def _tamed(points: Array, present: Array, each_axis: bool) -> Array:
+    """Of about unit spread in the bulk, and within 3 of its middle.
+
+    A wild row or a small island takes up a whole axis, and would leave the others a dot.
+    """
+    sample = jnp.sort(points[nearest.chosen(present, 101)], axis=0)
+    spreads = (sample[95] - sample[5]) / 3
+    scaled = (points - (sample[95] + sample[5]) / 2) * reciprocal(
+        spreads if each_axis else jnp.max(spreads)
+    )
+    return centred(jnp.clip(scaled, -3, 3), present)
+
+
 def _first_squares(points: Array) -> Array:
     return jnp.sum(points[:, 0] ** 2)
 
@@ -67,7 +81,8 @@ def _principal(space: Space, n_components: int) -> Array:
     axes = pca.fit(space.rows, n_components=count, weights=space.present.astype(space.rows.dtype))
     # A lone row has no axes.
     scores = jnp.nan_to_num(pca.transform(axes, space.rows))
-    return _standard(jnp.pad(scores, ((0, 0), (0, n_components - count))), space.present)
+    scores = jnp.pad(scores, ((0, 0), (0, n_components - count)))
+    return _tamed(scores, space.present, each_axis=False)
 
 
 def _groups(graph: Graph, count: int) -> Array:
@@ -131,9 +146,8 @@ def _spectral(graph: Graph, guide: Array, present: Array) -> Array:
 
     def smooth(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         modes = state[0] + _SMOOTHING * (state[1] - state[0])
-        return modes, graphs.by_row(graph, modes, neighbour_sum) * reciprocal(graph.degrees)[
-            :, None
-        ]
+        sums = graphs.by_row(graph, modes, neighbour_sum)
+        return modes, sums * reciprocal(graph.degrees)[:, None]
 
     rough = _rough_modes(graph, groups, guide, n_groups, count)
     modes, images = lax.fori_loop(0, _SMOOTHING_STEPS, smooth, (rough, rough))
@@ -145,16 +159,16 @@ def _spectral(graph: Graph, guide: Array, present: Array) -> Array:
     walk = inner(matmul(weighted, images + 2 * modes), basis)
     points = inner(matmul(_slowest(walk, matmul(weighted, guide), n_components), basis), modes)
     points = _standard((points * eigen.signs(points, eps(points.dtype))[:, None]).T, present)
-    return jnp.where(groups[:, None] > 0, points + _INNER_SHAPE * guide, guide)
+    points = _tamed(points + _INNER_SHAPE * guide, present, each_axis=True)
+    return jnp.where(groups[:, None] > 0, points, guide)
 
 
 def _jittered(
     points: Array | None, space: Space, key: Array | None, n_components: int, spread: ArrayLike
 ) -> Motion:
     noise = _noise(space, key, n_components)
-    return at_rest(
-        jnp.asarray(spread, noise.dtype) * (noise if points is None else points + _JITTER * noise)
-    )
+    points = noise if points is None else points + _JITTER * noise
+    return at_rest(jnp.asarray(spread, noise.dtype) * points)
 
 
 def _given(points: Array, space: Space, n_components: int) -> Motion:
@@ -174,7 +188,7 @@ def choose(
     n_components: int,
     spread: ArrayLike,
 ) -> Motion:
-    """The ``given`` points, or else the start called ``name`` with this spread on its first axis.
+    """The ``given`` points, or else the start called ``name``, of about this spread.
 
     Precomputed distances have no principal axes, and start spectrally instead.
     """

@@ -37,7 +37,7 @@ def _of_present_rows(
 ) -> Any:
     """A core fit with weights for a mask. Repeated rows count once, so only 0 matters."""
     driver = settings.pop("stages", TRACED)
-    return driver.fit(core.fit, *data, mask=None if weights is None else weights > 0, **settings)
+    return driver.fit(core.fit, *data, mask=None if weights is None else weights != 0, **settings)
 
 
 class _MapJob(Job):
@@ -48,7 +48,17 @@ class _MapJob(Job):
             driver = HostStages(self.shape[0])
             return self.fit(*arguments, weights=weights, stages=driver, **self.settings)
         options: dict[str, Any] = {"settings": self.settings, "effort": stages.FULL_EFFORT}
-        return calls.call(self.fit, *arguments, weights=weights, stacked=True, **options)
+        models = calls.call(self.fit, *arguments, weights=weights, stacked=True, **options)
+        if weights is None:
+            return models
+        bad = ~np.all(np.isfinite(weights) & (weights >= 0), axis=1)
+        flags = bad * np.int32(Status.BAD_WEIGHTS)
+        return dataclasses.replace(models, status=models.status | flags)
+
+
+def _negative(distances: AnyArray) -> str:
+    row, column = np.argwhere(np.asarray(distances) < 0)[0]
+    return f"Negative values in data cannot be distances; see row {row}, column {column}."
 
 
 def n_fitted_rows(model: Any) -> int:
@@ -85,6 +95,8 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
             start, shape = inputs.table(self.init), (n_rows, self.n_components)
             if start.shape != shape or not np.isfinite(start).all():
                 raise ValueError(f"init must be finite and of shape {shape}, got {start.shape}.")
+            if not np.ptp(np.asarray(start), axis=0).any():
+                raise ValueError("init puts all rows at one point, where no force can part them.")
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         settings = {
@@ -101,7 +113,8 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
         self._check_size(n_rows, n_features)
         if steps == 1 and n_rows <= _SMALL_ROWS:
             n_rows = buckets.power_of_four(max(n_rows, 64))
-            n_features = max(n_features, _SMALL_COLUMNS)
+            # Where float64 is narrowed, the model has to have the table's own columns.
+            n_features = max(n_features, _SMALL_COLUMNS * hardware.has_float64())
         elif steps is not None:
             n_rows = buckets.round_up(n_rows, max(steps, 8 if n_rows > 2048 else 2))
         shape = (n_rows, n_rows if self.metric == "precomputed" else n_features)
@@ -130,13 +143,12 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
         if not status & Status.OUT_OF_RANGE:
             return super()._failure(status, data, names)
         if self.metric == "precomputed":
-            row, column = np.argwhere(np.asarray(data.x) < 0)[0]
-            return f"Negative values in data cannot be distances; see row {row}, column {column}."
+            return _negative(data.x)
         x = np.abs(np.asarray(data.x))
         row, column = np.unravel_index(np.nanargmax(x), x.shape)
         return (
-            f"Distances between rows are out of the range of {placement.result_dtype(data.x)} "
-            f"beside the largest cell, {x[row, column]:g} in row {row} of "
+            "The distances between rows are lost beside the largest cell, "
+            f"{x[row, column]:g} in row {row} of "
             f"{messages.columns([int(column)], names)}. Remove that row, or rescale the column."
         )
 
@@ -198,6 +210,8 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
         if isinstance(table, jax.Array):
             return super()._evaluate(function, table, inverse)
+        if self.metric == "precomputed" and (table < 0).any():
+            raise ValueError(_negative(table))
         shape = (_PLACED_AT_ONCE, table.shape[1])
         return self._in_blocks(len(table), lambda rows: buckets.padded(table[rows], shape))
 
