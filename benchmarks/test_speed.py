@@ -57,7 +57,7 @@ def _resident_megabytes(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
-def _with_extra_memory(run):
+def with_extra_memory(run):
     """The result, and the rise of the process's peak resident memory, where Linux can tell."""
     if sys.platform != "linux":
         return run(), float("nan")
@@ -93,7 +93,7 @@ def test_fit(benchmark, request, tmp_path, timings, case, dtype, place, contende
     if contender.group in (OURS, "GPU"):
         run()
     start = time.perf_counter()
-    result, memory = _with_extra_memory(run)
+    result, memory = with_extra_memory(run)
     once = time.perf_counter() - start
     quality = _judge(case.name)(contender.answer(result, x, x_test))
     del result

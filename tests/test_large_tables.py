@@ -97,3 +97,17 @@ def test_tiles_of_a_device_array_equal_the_whole(rng, monkeypatch):
     monkeypatch.setattr(hardware, "tile_rows", lambda width, itemsize: 256)
     on_device = jnp.asarray(x)
     close(LDA().fit(on_device, y).predict_proba(on_device), expected, 1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_results_on_the_host_are_those_of_the_core(order, offset, rng):
+    x, y = labelled(rng, 20_000, 50)
+    x = np.asarray(x + offset, np.float32, order)
+    for estimator in (StandardScaler(), PCA(3, whiten=True), LDA(1)):
+        model, core = estimator.fit(x, y).model_, estimator._core
+        close(estimator.transform(x), core.transform(model, x), 1e-5)
+    assert np.array_equal(estimator.predict(x), core.predict(model, x))
+    x[19_000, 7] = np.inf
+    with pytest.raises(ValueError, match="column 7, first in row 19000"):
+        estimator.predict(x)

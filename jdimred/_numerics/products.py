@@ -8,6 +8,9 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import hardware
 
+# Up to here a transposed copy costs more than it saves in the product.
+_MOST_COLUMNS_UNTRANSPOSED = 128
+
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """``a @ b`` without the TF32 or bfloat16 rounding that accelerators default to."""
@@ -35,7 +38,7 @@ def spans(size: int, count: int) -> list[slice]:
 
 
 def _strips(size: int) -> list[slice]:
-    narrowest, most = (192, 8) if hardware.on_cpu() else (960, 2)
+    narrowest, most = (144, 8) if hardware.on_cpu() else (960, 2)
     return spans(size, min(max(size // narrowest, 1), most))
 
 
@@ -46,6 +49,9 @@ def scatter_blocks(z: Array, weights: Array) -> list[list[Array]]:
     Blocks from several tiles add up; `assemble` makes the matrix.
     """
     strips = [laid_out(z[:, span]) for span in _strips(z.shape[1])]
+    if hardware.on_cpu() and z.shape[1] <= _MOST_COLUMNS_UNTRANSPOSED:
+        left = laid_out(strips[0] * weights[:, None])
+        return [[jnp.tensordot(left, strips[0], (0, 0), precision=lax.Precision.HIGHEST)]]
     weighted = [laid_out((strip * weights[:, None]).T) for strip in strips]
     return [[matmul(left, right) for right in strips[: i + 1]] for i, left in enumerate(weighted)]
 

@@ -78,6 +78,10 @@ class Rows(abc.ABC):
         indices = spread_rows(self.weights, count, key)
         return self.take(indices), self.labels[indices]
 
+    def glance(self, count: int) -> tuple[Array, Array]:
+        """Some present rows and their labels, for a first guess."""
+        return self.sample(count)
+
     @property
     def n_rows(self) -> int:
         return self.weights.shape[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import get_backend
 
 from jdimred._numerics import hardware
 
@@ -15,6 +16,20 @@ Fixed = tuple[tuple[str, Any], ...]
 # Each CPU program holds hundreds of memory maps. Linux allows a process 65,530, and the
 # compiler crashes beyond that.
 _MOST_PROGRAMS = 64
+_MOST_EXECUTABLES = 320
+_unreleasable = 0
+
+
+def make_room() -> None:
+    """Empty JAX's caches if they hold so many programs that the process would soon die of them.
+
+    JAX keeps every program of a module-level ``jit``, such as the stages of a fit in windows.
+    """
+    global _unreleasable
+    backend = get_backend()
+    if len(backend.live_executables()) > _MOST_EXECUTABLES + _unreleasable:
+        jax.clear_caches()
+        _unreleasable = len(backend.live_executables())
 
 
 def split(settings: Settings) -> tuple[Fixed, Settings]:
@@ -72,6 +87,7 @@ def _program(
     layout: object,
 ) -> Any:
     """A compiled function for one ``layout`` of data, which JAX frees once it is evicted."""
+    make_room()
     options = _compiler_options(platform, effort)
     return jax.jit(partial(_invoke, function, fixed, stacked), compiler_options=options)
 

@@ -45,15 +45,22 @@ class Window:
         return run.reshape(self.shape)
 
 
-def window_rows(x: np.ndarray, width: int = 0) -> int:
-    """The rows in a window of ``x``, for a step that makes arrays ``width`` wide."""
+def _full_window(x: np.ndarray, width: int = 0) -> int:
     itemsize = max(storage_dtype(x).itemsize, 4)
     transferable = buckets.round_up(max(_WINDOW_BYTES // (2 * itemsize * x.shape[1]), 256))
     return min(hardware.tile_rows(max(width, x.shape[1]), itemsize), transferable)
 
 
 def is_large(x: np.ndarray) -> bool:
-    return x.shape[0] > window_rows(x)
+    return x.shape[0] > _full_window(x)
+
+
+def window_rows(x: np.ndarray, width: int = 0) -> int:
+    """The rows in a window of ``x``, for a step that makes arrays ``width`` wide."""
+    size = _full_window(x, width)
+    # The last window is mostly repeats, which shows if there are few.
+    few = hardware.on_cpu() and len(x) < 4 * size
+    return max(size // 4, min(size, 1024)) if few else size
 
 
 def _starts(n_rows: int, size: int) -> list[int]:
@@ -137,6 +144,14 @@ class HostRows(Rows):
         indices = np.asarray(spread_rows(self.weights, count, key))
         return self.take(indices), jax.device_put(self._host_labels[indices])
 
+    def glance(self, count: int) -> tuple[Array, Array]:
+        # Drawing by weight takes several passes over the weights.
+        draws = np.random.default_rng(0).random(count)
+        indices = ((np.arange(count) + draws) * len(self._x) / count).astype(int)
+        if not self._host_weights[indices].all():
+            return self.sample(count)
+        return self.take(indices), jax.device_put(self._host_labels[indices])
+
     def whole(self) -> Array:
         return jax.device_put(buckets.padded(self._x, (self.n_rows, self.n_features), self.dtype))
 
@@ -147,7 +162,9 @@ class HostRows(Rows):
         weights = self._host_weights[start : start + size].copy()
         weights[: index * size - start] = 0
         labels = self._host_labels[start : start + size]
-        part = jax.device_put((_window(self._x, start, size), weights, labels))
+        part: Any = _window(self._x, start, size), weights, labels
+        # A compiled call takes host arrays several times faster than `device_put` does.
+        part = part if hardware.on_cpu() else jax.device_put(part)
         if self._keeps:
             self._kept[index, size] = part
         return part

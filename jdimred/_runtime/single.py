@@ -130,6 +130,7 @@ def _vectors(data: Dataset, size: int, dtype: np.dtype) -> tuple[np.ndarray, np.
 
 def _in_stages(job: Job, rows: Rows, labels: np.ndarray) -> Any:
     """Outside jit a fit is a sequence of compiled stages, with Python loops between."""
+    calls.make_room()
     return placement.to_host(inspect.unwrap(job.fit)(*job.arguments(rows, labels), **job.settings))
 
 

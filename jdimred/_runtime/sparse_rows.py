@@ -1,4 +1,4 @@
-"""A SciPy sparse table: summarised and projected on the host, multiplied on the device."""
+"""A SciPy sparse table: summarised on the host, multiplied on the device."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, reduce
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 _TILE_ROWS = 1 << 15
 _MOST_TILES = 16
 # Taking a mean off after a product loses as many bits as it is larger than the spread.
-_MOST_SPREADS_FROM_ZERO = 4
+MOST_SPREADS_FROM_ZERO = 4
 _DENSE_SHARE = 0.1
 _DENSE_CELLS = 1 << 21
 
@@ -42,7 +42,7 @@ def _tile_size(n_rows: int) -> int:
     return buckets.round_up(-(-n_rows // count), 8)
 
 
-def _each_tile(x: Any, work: Callable[[Any, slice], Result]) -> list[Result]:
+def each_tile(x: Any, work: Callable[[Any, slice], Result]) -> list[Result]:
     """``work(rows, span)`` of each tile, in threads: SciPy's loops release the interpreter."""
     size = _tile_size(x.shape[0])
     results: list[Any] = [None] * -(-x.shape[0] // size)
@@ -55,15 +55,6 @@ def _each_tile(x: Any, work: Callable[[Any, slice], Result]) -> list[Result]:
 
     threads.in_lanes(lane, len(results), threads.cores())
     return results
-
-
-def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """``(x - centre) @ axes.T``."""
-    columns = np.ascontiguousarray(axes.T)
-    shift = (centre.astype(FLOAT64) @ columns).astype(columns.dtype)
-    out = np.empty((x.shape[0], len(axes)), x.dtype)
-    _each_tile(x, lambda part, span: np.subtract(part @ columns, shift, out=out[span]))
-    return out
 
 
 def dense_parts(x: Any) -> Iterator[np.ndarray]:
@@ -141,7 +132,7 @@ class SciPyRows(SparseRows):
                 [firsts, _with_data(part, np.square(data, out=data)).T @ weights]
             )
 
-        total = np.sum(_each_tile(self._stored, sums), axis=0).T
+        total = np.sum(each_tile(self._stored, sums), axis=0).T
         return total[:-1], total[-1]
 
     def _centre_far_columns(self, means: np.ndarray, far: np.ndarray) -> None:
@@ -170,7 +161,7 @@ class SciPyRows(SparseRows):
         counts = np.bincount(self._codes, self._weights, n_classes)[:, None]
         firsts, raw = self._sums(n_classes)
         mean = firsts.sum(axis=0) / counts.sum()
-        far = counts.sum() * mean**2 * (1 + _MOST_SPREADS_FROM_ZERO**-2) > raw
+        far = counts.sum() * mean**2 * (1 + MOST_SPREADS_FROM_ZERO**-2) > raw
         if far.any():
             self._centre_far_columns(mean, far)
             firsts, raw = self._sums(n_classes)
@@ -204,7 +195,7 @@ class SciPyRows(SparseRows):
                 *(jax.device_put(buckets.padded(v, (size,), v.dtype)) for v in vectors),
             )
 
-        return tuple(_each_tile(x, tile))
+        return tuple(each_tile(x, tile))
 
     def centred(self, centres: Array, residuals: Array, factor: Array) -> Centred:
         centres, residuals = placement.to_host((centres, residuals))

@@ -11,6 +11,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -27,6 +28,8 @@ from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
 from jdimred.core._solvers import discriminant, within_class
 from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
+
+_MOST_ROUNDING = 1e-4
 
 
 @model
@@ -239,10 +242,23 @@ def to_moments(model: LDAModel) -> Moments:
     return Moments(model.counts, means, 0 * means, unit, scatter, jnp.int32(0), eps(unit.dtype))
 
 
-@jax.jit
 def projection(model: LDAModel) -> tuple[Array, Array]:
-    """The ``centre`` (d,) and ``axes`` (a, d) that give all scores as ``(x - centre) axes'``."""
-    return model.xbar, model.scalings.T
+    """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
+    return model.xbar, model.scalings[:, : model.n_components].T
+
+
+def linear_rule(model: LDAModel) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Centre, slopes and offsets of the Bayes discriminants, for a model in NumPy arrays.
+
+    None if a class lies so far out that their rounding could decide between near ones.
+    """
+    centroids = np.asarray(model.centroids)
+    squares = np.sum(centroids**2, axis=1)
+    if not squares.max() * np.finfo(centroids.dtype).eps < _MOST_ROUNDING:
+        return None
+    with np.errstate(divide="ignore"):
+        offsets = np.log(model.priors) - squares / 2
+    return np.asarray(model.xbar), np.einsum("ka,da->kd", centroids, model.scalings), offsets
 
 
 @jax.jit

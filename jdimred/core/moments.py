@@ -210,7 +210,7 @@ def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moment
         return Moments(counts, means, residuals, unit, scatter, status, rows.data_eps)
     pivots = rows.take(first)
     if not rows.is_traced:
-        centres, unit = locate_by_sample(*rows.sample(_SAMPLE_ROWS), pivots)
+        centres, unit = locate_by_sample(*rows.glance(_SAMPLE_ROWS), pivots)
         moments = about(centres, unit)
         if was_located_well(moments, centres):
             return moments

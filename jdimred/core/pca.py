@@ -305,12 +305,12 @@ def _filled(model: PCAModel, tile: Array) -> Array:
     return jnp.where(seen, tile, expected)
 
 
-@jax.jit
 def projection(model: PCAModel) -> tuple[Array, Array]:
     """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
     axes = model.components / model.scale
     if model.whiten:
-        axes = axes * reciprocal(root(model.explained_variance))[:, None]
+        variance = model.explained_variance
+        axes = axes / (variance + (variance == 0))[:, None] ** 0.5
     return model.mean, axes
 
 

@@ -152,10 +152,9 @@ def fit(
     return _finish(moments, pairs, squares, rows.n_present, variance_fraction, unfinished, power)
 
 
-@jax.jit
 def projection(model: SVDModel) -> tuple[Array, Array]:
     """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
-    return jnp.zeros_like(model.components[0]), model.components
+    return 0 * model.components[0], model.components
 
 
 @jax.jit

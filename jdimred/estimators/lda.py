@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.sparse import issparse
 
-from jdimred._runtime import placement, single, sparse_rows
+from jdimred._runtime import host_maps, single
 from jdimred._runtime.memory import Need
-from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Job
 from jdimred.core import lda
 from jdimred.core._solvers import within_class
@@ -104,16 +103,18 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):  # type: ignore[misc]
         what = f"a {size:,} x {n_features:,} within-class matrix"
         return Need(3 * size * n_features, what, "Reduce the columns first, for example with PCA.")
 
-    def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
-        if not issparse(table) or function is lda.transform:
-            return super()._evaluate(function, table, inverse)
+    def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
+        if function is lda.transform:
+            return super()._on_host(function, model, table)
+        if function is lda.predict and (rule := lda.linear_rule(model)):
+            return host_maps.highest(table, *rule)
+        if not issparse(table):
+            return None
         # The scores are all that classification reads, so it can go on from those.
-        model = placement.to_host(self.model_)
-        scores = sparse_rows.project(table, model.xbar, model.scalings.T)
+        scores = host_maps.project(table, model.xbar, model.scalings.T)
         identity = np.eye(scores.shape[1], dtype=model.xbar.dtype)
-        return single.apply(
-            function, replace(model, xbar=0 * identity[0], scalings=identity), scores
-        )
+        reduced = replace(model, xbar=0 * identity[0], scalings=identity)
+        return np.asarray(single.apply(function, reduced, scores))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add the rows of ``X`` (n, d) and their labels to those seen so far.

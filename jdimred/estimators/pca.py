@@ -117,8 +117,8 @@ class PCA(Spectral, Density, Streaming):
     def _gaps(self) -> str | None:
         return None if self.missing else "For gaps, missing='em' uses every cell there is. "
 
-    def _projection(self, function: Any) -> Any:
-        return None if self.missing else super()._projection(function)
+    def _projection(self, function: Any, model: Any) -> Any:
+        return None if self.missing else super()._projection(function, model)
 
     def _can_stream(self) -> bool:
         return self.missing is None

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
+from jdimred._runtime import host_maps
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Job
 from jdimred.core import Status, scaler
@@ -70,6 +71,10 @@ class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
 
     def _gaps(self) -> str | None:
         return None
+
+    def _on_host(self, function: Any, model: Any, table: Any) -> np.ndarray | None:
+        scale = model.scale if model.with_std else np.ones_like(model.scale)
+        return host_maps.rescale(table, model.mean * model.with_mean, scale)
 
     def _scaled(self, X: Any, power: int) -> Any:
         if self.with_mean:

@@ -73,9 +73,9 @@ class TruncatedSVD(Spectral):
         """The scores (n, k) of ``X`` over the singular values: U, for the training rows."""
         return resized(self._apply(svd.left_vectors, X), 1, self._n_features_out)
 
-    def _projection(self, function: Any) -> Any:
+    def _projection(self, function: Any, model: Any) -> Any:
         if function is not svd.left_vectors:
-            return super()._projection(function)
-        centre, axes = super()._projection(svd.transform)
-        values = self.model_.singular_values
+            return super()._projection(function, model)
+        centre, axes = svd.projection(model)
+        values = model.singular_values
         return centre, axes / (values + (values == 0))[:, None]

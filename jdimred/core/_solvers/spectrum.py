@@ -175,7 +175,7 @@ def _guess(rows: Rows, frame: Frame, block: int) -> Array:
     """Axes of a sample of the rows, which save a pass or two over all of them."""
     if rows.n_rows < 8 * _SAMPLE_ROWS or block > min(_SAMPLE_ROWS // 4, rows.n_features):
         return jnp.zeros((block, rows.n_features), rows.dtype)
-    return _guess_from(frame, rows.sample(_SAMPLE_ROWS)[0], block)
+    return _guess_from(frame, rows.glance(_SAMPLE_ROWS)[0], block)
 
 
 def from_rows(

@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, memory, placement, single, sparse_rows
+from jdimred._runtime import buckets, host_maps, memory, placement, single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.single import Dataset, Job
@@ -226,15 +226,22 @@ class Estimator(TransformerMixin, BaseEstimator):
         """The columns that the core expects; more than the user's if the model is padded."""
         return [*placement.locations(model).values()][-1].shape[-1]
 
-    def _projection(self, function: Callable[..., Any]) -> Any:
-        """The centre and axes, if ``function`` is a projection, which keeps a sparse table so."""
+    def _projection(self, function: Callable[..., Any], model: Any) -> Any:
+        """The centre and axes of a model on the host, if ``function`` is a projection."""
         if function is self._core.transform and hasattr(self._core, "projection"):
-            return single.derive(self._core.projection, self.model_)
+            return self._core.projection(model)
         return None
 
+    def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
+        """``function`` of a host table, if it is simple enough to need no compiled program."""
+        projection = self._projection(function, model)
+        return None if projection is None else host_maps.project(table, *projection)
+
     def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
-        if issparse(table) and (projection := self._projection(function)):
-            return sparse_rows.project(table, *placement.to_host(projection))
+        if not inverse and host_maps.applies_to(table, self.model_):
+            model = placement.to_host(self.model_) if issparse(table) else self.model_
+            if (result := self._on_host(function, model, table)) is not None:
+                return result
         return single.apply(function, self.model_, table, inverse)
 
     def _checked(self, X: Any, inverse: bool) -> AnyArray:

@@ -1,0 +1,76 @@
+"""How time and memory grow with each size, and with the number of shapes that a process has seen.
+
+python -m benchmarks.growth [SHAPES]      (Linux only)
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import data
+from benchmarks.matrix import seconds
+from benchmarks.memory_map import own_megabytes
+from benchmarks.test_speed import with_extra_memory
+from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
+
+
+def _stack(count):
+    x, y = data.classes(200, 20, 3)
+    return np.stack([x] * count), y
+
+
+# The estimator, the data at a scale of 1 or 10, and the growth in time that the method implies.
+GROWTH = {
+    "PCA(5), rows from 40,000 (x 100)": (PCA(5), lambda s: data.classes(40_000 * s, 100, 2), 10),
+    "PCA(5), columns from 2000 (200 rows)": (
+        PCA(5),
+        lambda s: (np.tile(data.classes(200, 1000, 2)[0], 2 * s), None),
+        10,
+    ),
+    "LDA, rows from 40,000 (x 100)": (LDA(), lambda s: data.classes(40_000 * s, 100, 4), 10),
+    "LDA, columns from 100 (20,000 rows)": (LDA(), lambda s: data.classes(20_000, 100 * s, 4), 100),
+    "LDA, classes from 30 (40,000 x 100)": (LDA(), lambda s: data.classes(40_000, 100, 30 * s), 10),
+    "Factors, columns from 150 (5000 rows)": (
+        FactorAnalysis(3),
+        lambda s: data.classes(5000, 150 * s, 2),
+        100,
+    ),
+    "GDA, 200 landmarks, rows from 30,000": (
+        GDA(n_landmarks=200),
+        lambda s: data.curved_classes(30_000 * s, 20, 3),
+        10,
+    ),
+    "Batched LDA, datasets from 1000": (Batched(LDA()), lambda s: _stack(1000 * s), 10),
+}
+
+
+def tenfold():
+    for title, (estimator, make, bound) in GROWTH.items():
+        found = []
+        for x, y in map(make, (1, 10)):
+
+            def fit(x=x, y=y, estimator=estimator):
+                estimator.fit(x, y)
+
+            fit()
+            found.append((seconds(fit), with_extra_memory(fit)[1]))
+        (before, small), (after, large) = found
+        print(f"| {title} | {after / before:.0f}x | {bound}x | {small:.0f} to {large:.0f} |")
+
+
+def many_shapes(count):
+    """Every table has its own row count. One in ten has a new width, and so compiles."""
+    rng = np.random.default_rng(0)
+    for index in range(1, count + 1):
+        width = 2 + index // 10
+        in_windows = width % 4 == 0
+        x = rng.random((index + 9000 if in_windows else 300 + index % 200, width), np.float32)
+        (StandardScaler() if width % 3 else PCA(2)).fit(x)
+        if index % (count // 10) == 0:
+            maps = len(Path("/proc/self/maps").read_text().splitlines())
+            print(f"{index} shapes: {own_megabytes():.0f} MB, {maps} memory maps", flush=True)
+
+
+if __name__ == "__main__":
+    many_shapes(int(sys.argv[1])) if sys.argv[1:] else tenfold()

@@ -1,0 +1,45 @@
+"""Run the tests, and then the headline benchmarks, on the oldest and the newest supported JAX.
+
+    python3 scripts/check_versions.py [--no-benchmarks] [--only PYTHON]
+
+python3.11 and python3.12 must be on the PATH. The environments are made afresh, and removed.
+"""
+
+import argparse
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VERSIONS = {"python3.11": "jax==0.10.2", "python3.12": "jax"}
+HEADLINES = "float32 and ([pca- or [lda- or [factors- or [pca_batch- or [lda_batch-)"
+
+
+def check(interpreter: str, benchmarks: bool) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([interpreter, "-m", "venv", folder], check=True)
+        python = Path(folder, "Scripts" if os.name == "nt" else "bin", "python")
+
+        def module(*arguments: str) -> bool:
+            return subprocess.call([python, "-m", *arguments], cwd=ROOT) == 0
+
+        extras = ".[cli,dev,peers]" if benchmarks else ".[cli,dev]"
+        if not module("pip", "install", "--quiet", VERSIONS[interpreter], extras):
+            return False
+        module("jdimred", "info")
+        passed = module("pytest", "-q", "-n", "auto", "--maxprocesses", "8")
+        timed = not benchmarks or module(
+            "pytest", "-q", "benchmarks/test_speed.py", "-k", HEADLINES
+        )
+        return passed and timed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-benchmarks", action="store_true")
+    parser.add_argument("--only", choices=VERSIONS)
+    options = parser.parse_args()
+    chosen = [options.only] if options.only else VERSIONS
+    failed = [name for name in chosen if not check(name, not options.no_benchmarks)]
+    raise SystemExit(f"Failed on {', '.join(failed)}." if failed else 0)

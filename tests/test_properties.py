@@ -1,0 +1,174 @@
+"""What must hold for any table. Shapes share one bucket, so that examples do not compile."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from sklearn.base import clone
+
+import jdimred
+from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
+from jdimred._runtime import calls
+from tests.helpers import close, labelled, signed_like, with_spectrum
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+pytestmark = pytest.mark.filterwarnings("ignore:Heywood")
+
+UNITLESS = {
+    "scaler": StandardScaler(),
+    "pca-standardised": PCA(2, standardize=True),
+    "lda": LDA(),
+    "factor": FactorAnalysis(),
+}
+CENTRED = UNITLESS | {
+    "pca": PCA(2),
+    "gda": GDA(),
+    "kernel-pca": KernelPCA(2, kernel="rbf", gamma="scale"),
+}
+ALL = CENTRED | {"svd": TruncatedSVD()}
+OTHERS = {
+    "pca-em": PCA(1, missing="em"),
+    "variance": jdimred.VarianceThreshold(),
+    "vif": jdimred.VIFSelector(),
+    "k-best": jdimred.SelectKBest(k=1),
+    "forward": jdimred.SequentialFeatureSelector(n_features_to_select=1, cv=2),
+    "rfe": jdimred.RFE(n_features_to_select=1),
+}
+
+generators = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+sizes = st.integers(40, 64)
+
+
+def powers(low, high):
+    return arrays(float, 5, elements=st.floats(low, high)).map(lambda exponents: 10**exponents)
+
+
+def scores(estimator, x, y):
+    return clone(estimator).fit_transform(x, y)
+
+
+@pytest.mark.parametrize("name", ALL)
+@given(generators, sizes)
+def test_row_order_does_not_matter(name, rng, n_rows):
+    (x, y), order = labelled(rng, n_rows), rng.permutation(n_rows)
+    close(scores(ALL[name], x[order], y[order]), scores(ALL[name], x, y)[order], 1e-6)
+
+
+@pytest.mark.parametrize("name", CENTRED)
+@given(generators, sizes, powers(-3, 9))
+def test_offsets_do_not_matter(name, rng, n_rows, offsets):
+    x, y = labelled(rng, n_rows)
+    moved = x + offsets
+    close(scores(CENTRED[name], moved, y), scores(CENTRED[name], moved - offsets, y), 1e-5)
+
+
+@pytest.mark.parametrize("name", UNITLESS)
+@given(generators, sizes, powers(-100, 100))
+def test_units_do_not_matter(name, rng, n_rows, units):
+    x, y = labelled(rng, n_rows)
+    found, expected = scores(UNITLESS[name], x * units, y), scores(UNITLESS[name], x, y)
+    # The sign of an LDA axis follows its largest coefficient, which has units.
+    close(signed_like(found, expected) if name == "lda" else found, expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["lda", "gda"])
+@given(generators, st.lists(st.text("abé7 ", min_size=1), min_size=3, max_size=3, unique=True))
+def test_label_names_do_not_matter(name, rng, names):
+    (x, y), names = labelled(rng), np.array(names)
+    renamed, plain = clone(ALL[name]).fit(x, names[y]), clone(ALL[name]).fit(x, y)
+    assert np.array_equal(renamed.predict(x), names[plain.predict(x)])
+    close(renamed.predict_proba(x), plain.predict_proba(x)[:, np.argsort(names)], 1e-7)
+
+
+@given(generators, sizes, st.floats(0.1, 4))
+def test_solvers_agree_on_orthonormal_axes(rng, n_rows, decay):
+    variances = 10 ** (-decay * np.arange(5))
+    x, axes = with_spectrum(rng, n_rows, 5, variances)
+    for solver in ("covariance_eigh", "gram", "krylov", "full"):
+        model = PCA(3, svd_solver=solver).fit(x)
+        np.testing.assert_allclose(model.explained_variance_, variances[:3], 1e-6)
+        close(model.components_ @ model.components_.T, np.eye(3), 1e-7)
+        close(np.abs(model.components_ @ axes[:, :3]), np.eye(3), 1e-5)
+
+
+@given(generators, sizes, st.floats(0.2, 2), st.floats(0, 3))
+def test_float32_follows_float64_on_ill_conditioned_tables(rng, n_rows, decay, offset):
+    x = with_spectrum(rng, n_rows, 5, 10 ** (-decay * np.arange(5)))[0]
+    y = np.arange(n_rows) % 3
+    x = (x + offset).astype(np.float32)
+    for estimator, name in (
+        (PCA(), "singular_values_"),
+        (TruncatedSVD(5), "singular_values_"),
+        (LDA(), "fisher_ratios_"),
+    ):
+        narrow, wide = (getattr(estimator.fit(table, y), name) for table in (x, x.astype(float)))
+        np.testing.assert_allclose(narrow, wide, 5e-3)
+
+
+@pytest.mark.parametrize("name", ALL | OTHERS)
+@given(
+    st.integers(0, 8).flatmap(
+        lambda n: st.tuples(
+            arrays(float, (n, 5), elements=st.sampled_from([0, 1, 1 + 1e-15, -3, 1e30, 1e-30])),
+            arrays(int, n, elements=st.integers(0, 1)),
+        )
+    )
+)
+def test_a_degenerate_table_gives_a_finite_result_or_an_error(name, data):
+    outcome((ALL | OTHERS)[name], *data)
+
+
+@pytest.mark.parametrize("name", ALL | OTHERS)
+def test_one_column_and_none(name, rng):
+    x, y = labelled(rng, 60, 1, 2)
+    estimator = (ALL | OTHERS)[name]
+    one = {"n_components": 1} if estimator.get_params().get("n_components") else {}
+    found = outcome(clone(estimator).set_params(**one), x, y)
+    if name not in ("factor", "forward", "gda", "kernel-pca"):
+        close(abs(np.corrcoef(found[:, 0], x[:, 0])[0, 1]), 1.0)
+    assert outcome(estimator, x[:, :0], y) is None
+
+
+def outcome(estimator, x, y):
+    """The finite scores, or None after an error of ours."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        try:
+            found = scores(estimator, x, y)
+        except ValueError as error:
+            reason = str(error)
+        else:
+            assert len(found) == len(x)
+            assert np.isfinite(found).all()
+            return found
+    causes = ("sample", "class", "column", "feature", "too large", "rows")
+    assert any(cause in reason for cause in causes), reason
+    return None
+
+
+def test_threads_in_mixed_precisions_get_their_own_results(rng):
+    x, y = labelled(rng)
+    work = [(estimator, x.astype(dtype)) for estimator in ALL.values() for dtype in ("f4", "f8")]
+    expected = [scores(*pair, y) for pair in work]
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda pair: scores(*pair, y), work * 5))
+    for a, b in zip(found, expected * 5, strict=True):
+        assert a.dtype == b.dtype
+        close(a, b, 100 * np.finfo(a.dtype).eps)
+
+
+def test_programs_of_fits_in_windows_are_released(rng, monkeypatch):
+    backend = jax.devices()[0].client
+    jax.clear_caches()
+    monkeypatch.setattr(calls, "_MOST_EXECUTABLES", 5)
+    monkeypatch.setattr(calls, "_unreleasable", len(backend.live_executables()))
+    counts = []
+    for width in (2, 3, 4):
+        StandardScaler().fit(rng.random((300_000, width)))
+        counts.append(len(backend.live_executables()))
+    assert counts[2] <= counts[0]
