@@ -91,10 +91,6 @@ def _core_calls(method, x, y):
     return {"fit": lambda: fit(x, y)} | rest, first
 
 
-def _looped(call):
-    return lambda: [call() for _ in range(_MEMBERS)]
-
-
 def _commands(name, method, x, y):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")
@@ -112,6 +108,18 @@ def _commands(name, method, x, y):
     yield "fit", warm, first, *min(peers.items(), key=lambda item: item[1])
 
 
+_first_scores = {}
+
+
+def _check_agreement(key, scores):
+    """Every dtype, layout and interface must give the scores of the first."""
+    scores = np.asarray(scores)
+    scores = scores[0] if scores.ndim == 3 else scores
+    scores = scores[:: len(scores) // 500 + 1, :3]
+    expected = _first_scores.setdefault(key, scores)
+    np.testing.assert_allclose(scores, expected, atol=0.01 * np.abs(expected).max(), err_msg=str(key))
+
+
 def measure(name, shape, dtype, layout, interface):
     """For each verb: our warm time and our first, and the fastest peer with its warm time."""
     method, (x, y) = METHODS[name], table(shape)
@@ -120,6 +128,7 @@ def measure(name, shape, dtype, layout, interface):
     if interface == "command":
         yield from _commands(name, method, x, y)
         return
+    y = y if method.labelled else None
     ours = partial(method.ours, x.shape)
     if interface == "core":
         calls, first = _core_calls(method, x, y)
@@ -129,6 +138,8 @@ def measure(name, shape, dtype, layout, interface):
         calls, first = _calls(ours, method.verbs, x, y)
     firsts = {verb: first if verb == "fit" else once(call)[1] for verb, call in calls.items()}
     warm = {verb: seconds(call) for verb, call in calls.items()}
+    if "transform" in calls and method.repeatable:
+        _check_agreement((name, shape), calls["transform"]())
     best = {}
     for peer, make in method.peers(x.shape).items():
         theirs, spent = _calls(make, method.verbs, x, y)
@@ -187,7 +198,7 @@ def main():
             if options.save:
                 with options.save.open("a") as file:
                     print(json.dumps(records[-1]), file=file)
-        # Hundreds of compiled programs would exhaust the process's memory maps.
+        # So that each first fit compiles all that it needs.
         jax.clear_caches()
     if options.save:
         records = [json.loads(line) for line in options.save.read_text().splitlines()]

@@ -34,6 +34,8 @@ class Method:
     dtypes: tuple = ("float32", "float64")
     batched: bool = True
     peer_compiles: bool = False
+    repeatable: bool = True
+    labelled: bool = True
 
 
 def _ours(name, **settings):
@@ -69,7 +71,7 @@ def _pca_peers(count, shape):
 
 def _lda_peers(shape):
     solvers = ("svd", "lsqr", "eigen") if shape[0] > shape[1] else ("svd",)
-    return _peers("sklearn.discriminant_analysis.LinearDiscriminantAnalysis", "solver", solvers)(
+    return _peers(_SK_LDA, "solver", solvers)(
         shape
     )
 
@@ -90,6 +92,32 @@ def _kernel_ridge():
     return OnIndicators(alpha=0.1, kernel="rbf")
 
 
+def _wrapping_lda(path, **settings):
+    def make(*shape):
+        own = path.startswith("jdimred")
+        inner = construct("jdimred.LDA") if own else construct(_SK_LDA, solver="lsqr")
+        return construct(path, inner, **settings)
+
+    return make
+
+
+def _wrapper(name, shapes, **settings):
+    peer = _wrapping_lda(f"{_SELECTION}.{name}", **settings)
+    ours = _wrapping_lda(f"jdimred.{name}", **settings)
+    return Method(ours, lambda shape: {"sklearn": peer}, shapes=shapes, varied=())
+
+
+def _forest_peers(shape):
+    def make(package):
+        forest = construct(f"{package}.ensemble.RandomForestClassifier", 30, n_jobs=-1)
+        return construct(f"{_SELECTION}.SelectFromModel", forest)
+
+    return {name: partial(make, name) for name in ("sklearn", "sklearnex")[: 1 + HAS_INTELEX]}
+
+
+_SELECTION = "sklearn.feature_selection"
+_SK_LDA = "sklearn.discriminant_analysis.LinearDiscriminantAnalysis"
+_ONCE = {"varied": (), "dtypes": ("float32",), "repeatable": False}
 _CLASSIFY = ("transform", "predict")
 _RBF = {"n_components": 5, "kernel": "rbf", "gamma": 0.1}
 _SK = "sklearn.decomposition"
@@ -143,5 +171,35 @@ METHODS = {
         _core("factor", n_components=3),
         ("fa", "-k", "3"),
         varied=("medium",),
+    ),
+    "VarianceThreshold": Method(
+        _ours("VarianceThreshold"), _peers(f"{_SELECTION}.VarianceThreshold"), varied=()
+    ),
+    "SelectKBest(5)": Method(
+        _ours("SelectKBest", k=5),
+        _peers(f"{_SELECTION}.SelectKBest", k=5),
+        shapes=("tiny", "tall", "wide", "classes"),
+        varied=(),
+    ),
+    "forward(3)": _wrapper("SequentialFeatureSelector", ("tiny",), n_features_to_select=3),
+    "RFE(3)": _wrapper("RFE", ("tiny", "medium"), n_features_to_select=3, step=0.1),
+    "forest(30)": Method(
+        _ours("ForestSelector", n_estimators=30), _forest_peers, shapes=("tiny", "medium"), **_ONCE
+    ),
+    "TSNE": Method(
+        _ours("TSNE"),
+        _peers(f"sklearn{'ex' * HAS_INTELEX}.manifold.TSNE"),
+        verbs=(),
+        shapes=("tiny", "square"),
+        **_ONCE,
+    ),
+    "UMAP": Method(
+        _ours("UMAP"),
+        _peers("umap.UMAP", optimizer="adam", compatibility_layout=False),
+        verbs=(),
+        shapes=("tiny", "square"),
+        peer_compiles=True,
+        labelled=False,
+        **_ONCE,
     ),
 }

@@ -40,8 +40,15 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listener)
 
 
+# These run long programs, or are there to check what the optimiser makes of large ones.
+_OPTIMISED = ("large_tables", "against_r", "forest", "limits", "classic")
+
+
 @pytest.fixture(scope="module", autouse=True)
-def _release_programs():
-    """JAX keeps every program of the core, and hundreds exhaust a process's memory maps."""
+def _programs(request):
+    """Most tests spend their time compiling, which takes half as long without optimisation."""
+    quick = not any(name in request.module.__name__ for name in _OPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", quick)
     yield
+    # JAX keeps every program of the core, and hundreds exhaust a process's memory maps.
     jax.clear_caches()

@@ -113,6 +113,7 @@ def check_one_process():
 
 def main(address=None, rank=None):
     warnings.filterwarnings("ignore", "Heywood")
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_num_cpu_devices", 2 if address else 4)
     if address:
         jax.distributed.initialize(

@@ -99,6 +99,7 @@ def test_tiles_of_a_device_array_equal_the_whole(rng, monkeypatch):
     close(LDA().fit(on_device, y).predict_proba(on_device), expected, 1e-4)
 
 
+@pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("offset", [0, 1e4])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_results_on_the_host_are_those_of_the_core(order, offset, rng):
