@@ -117,7 +117,9 @@ def _check_agreement(key, scores):
     scores = scores[0] if scores.ndim == 3 else scores
     scores = scores[:: len(scores) // 500 + 1, :3]
     expected = _first_scores.setdefault(key, scores)
-    np.testing.assert_allclose(scores, expected, atol=0.01 * np.abs(expected).max(), err_msg=str(key))
+    np.testing.assert_allclose(
+        scores, expected, atol=0.01 * np.abs(expected).max(), err_msg=str(key)
+    )
 
 
 def measure(name, shape, dtype, layout, interface):

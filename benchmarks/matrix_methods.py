@@ -71,9 +71,7 @@ def _pca_peers(count, shape):
 
 def _lda_peers(shape):
     solvers = ("svd", "lsqr", "eigen") if shape[0] > shape[1] else ("svd",)
-    return _peers(_SK_LDA, "solver", solvers)(
-        shape
-    )
+    return _peers(_SK_LDA, "solver", solvers)(shape)
 
 
 def _kernel_ridge():
