@@ -64,6 +64,11 @@ def test_interpolated_forces_are_the_exact_ones(rng, n_components, spans):
     for span in spans:
         points = (span * shape).astype(np.float32)
         values, slopes = interpolated(points, np.arange(4000) < 3500)
+        # An FFT that threads share would round differently from call to call.
+        repeats = (
+            interpolated(points, np.arange(4000) < 3500)[1] for _ in range(20 // n_components**2)
+        )
+        assert all(np.array_equal(again, slopes) for again in repeats)
         kernel, exact = student(points[:300], points[:3500])
         np.testing.assert_allclose(values, kernel.sum(1), rtol=0.01)
         assert np.linalg.norm(slopes - exact.sum(1)) < 0.03 * np.linalg.norm(exact.sum(1))

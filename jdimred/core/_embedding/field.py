@@ -7,6 +7,7 @@ two transforms a step, where FIt-SNE (Linderman et al., 2019) has one pair for e
 """
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -15,19 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jdimred._numerics import hardware
 from jdimred._numerics.indexing import sum_by, take
+from jdimred._numerics.neighbours.nearest import joined
 from jdimred._numerics.products import inner
 from jdimred.core._embedding.student import freedom
 
 # Grid sizes whose doubles have small prime factors, and the widest spacing that is accurate.
 _SIZES = {
     1: (256, 1024, 4096, 16384),
-    2: (64, 128, 192, 256, 320, 400, 512, 640, 800, 1024, 1536, 2048),
-    3: (16, 32, 48, 64, 80, 96, 128, 160),
+    2: (128, 256, 320, 400, 512, 640, 800, 1024, 1536, 2048),
+    3: (24, 48, 64, 96, 128, 160),
 }
 _WIDEST = {1: 0.25, 2: 0.6, 3: 1.0}
 # On a finer grid the slope of a small map would be lost in the rounding of the potential.
 _FINEST = 0.2
+_LINES = 16
 # The kernel is a mixture of Gaussians exp(-rate r^2), here by the trapezoid rule in log(rate).
 _LOG_RATES = np.arange(-17, 3, 0.8)
 
@@ -81,22 +85,35 @@ def _spectrum(spacing: Array, size: int) -> Array:
     steps = np.fft.fftfreq(2 * size, 1 / (2 * size))
     exponents = jnp.asarray(np.outer(rates / nu, steps**2), dtype) * spacing[:, None, None] ** 2
     splines = jnp.asarray(((2 + np.cos(np.pi * steps / size)) / 3) ** 2, dtype)
-    *factors, last = (jnp.fft.fft(jnp.exp(-exponents)).real / splines).mT
+    *factors, last = (_by_lines(jnp.fft.fft, jnp.exp(-exponents)).real / splines).mT
     # The half axis of the real transform has been moved to the last place but one.
     factors = [*factors[1:], last[: size + 1], *factors[:1]]
     left = _outer([jnp.asarray(shares[None], dtype), *factors[:-1]])
     return inner(left, factors[-1]).reshape([len(factor) for factor in factors])
 
 
+def _by_lines(transform: Callable[[Array], Array], grid: Array) -> Array:
+    """Transform along the last axis, on a CPU too few lines at a time for threads to share.
+
+    How many threads do varies from call to call, and the rounding of some lines with it.
+    """
+    if not hardware.on_cpu():
+        return transform(grid)
+    lines = grid.reshape(-1, grid.shape[-1])
+    groups = jnp.pad(lines, ((0, -len(lines) % _LINES), (0, 0))).reshape(-1, _LINES, lines.shape[1])
+    return joined(lax.map(transform, groups), len(lines)).reshape(*grid.shape[:-1], -1)
+
+
 def _convolved(charges: Array, spacing: Array, size: int) -> Array:
     """Axis by axis, each in turn the last, so that no line of padding alone is transformed."""
-    grid = jnp.fft.rfft(charges[(slice(size),) * charges.ndim], 2 * size)
+    grid = _by_lines(partial(jnp.fft.rfft, n=2 * size), charges[(slice(size),) * charges.ndim])
     for _ in range(charges.ndim - 1):
-        grid = jnp.fft.fft(jnp.moveaxis(grid, -1, 0), 2 * size)
+        grid = _by_lines(partial(jnp.fft.fft, n=2 * size), jnp.moveaxis(grid, -1, 0))
     grid *= _spectrum(spacing, size)
     for _ in range(charges.ndim - 1):
-        grid = jnp.moveaxis(jnp.fft.ifft(grid)[..., :size], 0, -1)
-    return jnp.pad(jnp.fft.irfft(grid)[..., :size], (0, len(charges) - size))
+        grid = jnp.moveaxis(_by_lines(lambda lines: jnp.fft.ifft(lines)[..., :size], grid), 0, -1)
+    grid = _by_lines(lambda lines: jnp.fft.irfft(lines)[..., :size], grid)
+    return jnp.pad(grid, (0, len(charges) - size))
 
 
 def of(points: Array, present: Array) -> Field:
