@@ -14,7 +14,8 @@ from jdimred._runtime import placement, sparse_rows, threads
 
 _BLOCK_BYTES = 1 << 20
 _LEAST_BLOCKS_FOR_LANES = 3
-_SAMPLE_ROWS = 32
+_SAMPLE_ROWS = 16
+_FEW_AXES = 16
 _THREADED_PRODUCT = 1 << 18
 
 
@@ -32,7 +33,7 @@ def _in_blocks(
         sparse_rows.each_tile(x, work)
         return
     by_column = abs(x.strides[0]) < abs(x.strides[1])
-    size = max(_BLOCK_BYTES // (4 * max(x.shape[1], width)), 2048 if by_column else 64)
+    size = max(_BLOCK_BYTES // (4 * max(x.shape[1], width)), 2048 if by_column else 16, 2 * width)
     count = -(-len(x) // size)
     lanes = threads.cores() if x.nbytes >= _LEAST_BLOCKS_FOR_LANES * _BLOCK_BYTES else 1
     count = min(-(-count // lanes) * lanes, len(x))
@@ -50,17 +51,20 @@ def _in_blocks(
 def _projector(x: Any, centre: np.ndarray, axes: np.ndarray) -> Callable[[Any], np.ndarray]:
     """``(rows - centre) @ axes.T``, centred after the product where that loses at most two bits."""
     dtype = np.promote_types(placement.result_dtype(x), axes.dtype)
-    columns = np.ascontiguousarray(axes.T, dtype)
+    # BLAS repacks many columns whatever their order, but is quicker on a few that lie by row.
+    by_row = issparse(x) or len(axes) <= _FEW_AXES
+    columns = axes.T.astype(dtype, order="C" if by_row else "K", copy=False)
 
     def centred_first(rows: Any) -> np.ndarray:
         return np.subtract(rows, centre, dtype=dtype) @ columns
 
     if not issparse(x):
-        if x.dtype != dtype or x.nbytes <= _BLOCK_BYTES // 4:
+        # With many axes the product dwarfs the centring.
+        if x.dtype != dtype or x.nbytes <= _BLOCK_BYTES // 4 or len(axes) > _FEW_AXES:
             return centred_first
         with np.errstate(all="ignore"):
             spread = np.median(np.abs(centred_first(x[:: -(-len(x) // _SAMPLE_ROWS)])), axis=0)
-            rounded = np.sqrt(centre**2 @ columns**2)
+            rounded = np.sqrt(np.einsum("kd,kd,d->k", axes, axes, centre**2))
         if not np.all(rounded <= sparse_rows.MOST_SPREADS_FROM_ZERO * spread):
             return centred_first
     shift = (centre.astype(np.float64) @ columns).astype(dtype)
