@@ -1,5 +1,9 @@
 """Every case."""
 
-from benchmarks import cases, components, experiments, selection
+from benchmarks import cases, components, embedding, experiments, selection
 
-CASES = [case for module in (cases, components, experiments, selection) for case in module.CASES]
+CASES = [
+    case
+    for module in (cases, components, embedding, experiments, selection)
+    for case in module.CASES
+]

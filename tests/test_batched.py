@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
-from jdimred._runtime import host_rows
+from jdimred._runtime.tables import host_rows
 from tests.helpers import close, labelled
 
 ESTIMATORS = {

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks.data import questionnaires
 from jdimred import Batched, FactorAnalysis
-from jdimred._runtime import host_rows
+from jdimred._runtime.tables import host_rows
 from jdimred.core import factor
 from tests.helpers import close, frame, reference, values
 

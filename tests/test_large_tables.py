@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 from jdimred import GDA, LDA, PCA, StandardScaler
 from jdimred._numerics import hardware
-from jdimred._runtime import host_rows
+from jdimred._runtime.tables import host_rows
 from tests.helpers import close, labelled
 
 

@@ -15,7 +15,8 @@ from sklearn.preprocessing import StandardScaler, scale
 from sklearn.tree import DecisionTreeRegressor
 
 from jdimred import LDA
-from jdimred._runtime import calls, host_rows
+from jdimred._runtime import calls
+from jdimred._runtime.tables import host_rows
 from jdimred.core import Status, selection
 from jdimred.estimators.selection import RFE, SequentialFeatureSelector, _placed, _task, sequential
 from tests.helpers import close

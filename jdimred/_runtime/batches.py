@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, host_rows, placement, shards, single, threads
+from jdimred._runtime import buckets, calls, placement, single, threads
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
+from jdimred._runtime.tables import host_rows, shards
 
 PerMember = AnyArray | Sequence[np.ndarray]
 

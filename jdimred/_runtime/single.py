@@ -12,8 +12,9 @@ from scipy.sparse import issparse
 
 from jdimred._numerics import hardware
 from jdimred._numerics.rows import Rows
-from jdimred._runtime import buckets, calls, host_rows, placement, shards, sparse_rows, threads
+from jdimred._runtime import buckets, calls, placement, threads
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
+from jdimred._runtime.tables import host_rows, shards, sparse_rows
 
 
 @dataclass(frozen=True)

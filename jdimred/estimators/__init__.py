@@ -1,6 +1,6 @@
 """scikit-learn objects over the core. They check input and report; they do no mathematics."""
 
-from jdimred.estimators.batched import Batched
+from jdimred.estimators.batched.estimator import Batched
 from jdimred.estimators.diagnostics import bartlett_sphericity, kmo, parallel_analysis, vif
 from jdimred.estimators.embedding import TSNE, UMAP, neighbor_recall, trustworthiness
 from jdimred.estimators.factor import FactorAnalysis

@@ -12,7 +12,11 @@ from jdimred._runtime import placement, single
 from jdimred._runtime.placement import AnyArray
 from jdimred.core import diagnostics
 from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support.correlations import Correlations, MatrixCorrelations, dependence
+from jdimred.estimators._support.families.correlations import (
+    Correlations,
+    MatrixCorrelations,
+    dependence,
+)
 
 # Stands in for the number of rows behind a matrix, where the answer does not depend on it.
 _MANY = 1e9

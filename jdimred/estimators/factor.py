@@ -10,10 +10,11 @@ from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, factor, rotation
-from jdimred.estimators._support import inputs, loading_table, messages
+from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Density
-from jdimred.estimators._support.correlations import (
+from jdimred.estimators._support.families import loading_table
+from jdimred.estimators._support.families.correlations import (
     FromMatrix,
     OnCorrelations,
     dependence,

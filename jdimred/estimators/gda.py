@@ -6,8 +6,8 @@ from typing import Any
 from jdimred.core import gda
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.classifier import Discriminant
-from jdimred.estimators._support.kernels import OnKernel
+from jdimred.estimators._support.families.classifier import Discriminant
+from jdimred.estimators._support.families.kernels import OnKernel
 
 
 class GeneralizedDiscriminantAnalysis(Discriminant, OnKernel):

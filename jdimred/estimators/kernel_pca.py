@@ -13,7 +13,7 @@ from jdimred.core import Status, kernel_pca
 from jdimred.core._solvers import kernels
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.kernels import OnKernel
+from jdimred.estimators._support.families.kernels import OnKernel
 
 
 class _ByBasisRow(Fitted):

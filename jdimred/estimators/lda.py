@@ -7,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 from scipy.sparse import issparse
 
-from jdimred._runtime import host_maps, single
+from jdimred._runtime import single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.single import Job
+from jdimred._runtime.tables import host_maps
 from jdimred.core import lda
 from jdimred.core._solvers import within_class
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.classifier import Discriminant
+from jdimred.estimators._support.families.classifier import Discriminant
 from jdimred.estimators._support.streams.single import Streaming
 
 

@@ -12,7 +12,7 @@ from jdimred.core import Status, pca
 from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Density, Estimator
-from jdimred.estimators._support.spectral import Spectral
+from jdimred.estimators._support.families.spectral import Spectral
 from jdimred.estimators._support.streams.single import Streaming
 from jdimred.estimators._support.streams.state import Stream
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
-from jdimred._runtime import host_maps
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Job
+from jdimred._runtime.tables import host_maps
 from jdimred.core import Status, scaler
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted

@@ -7,7 +7,7 @@ from jdimred._runtime.placement import AnyArray, resized
 from jdimred._runtime.single import Job
 from jdimred.core import svd
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.spectral import Spectral
+from jdimred.estimators._support.families.spectral import Spectral
 
 
 class TruncatedSVD(Spectral):

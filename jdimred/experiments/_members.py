@@ -9,8 +9,9 @@ import numpy as np
 
 from jdimred._runtime.progress import tracked
 from jdimred.estimators._support import inputs
-from jdimred.estimators._support import members as reading
-from jdimred.estimators.batched import Batched, report
+from jdimred.estimators.batched import members as reading
+from jdimred.estimators.batched.estimator import Batched
+from jdimred.estimators.batched.fitting import report
 
 
 @dataclass(frozen=True)

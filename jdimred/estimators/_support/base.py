@@ -14,10 +14,11 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, host_maps, memory, placement, single
+from jdimred._runtime import buckets, memory, placement, single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.single import Dataset, Job
+from jdimred._runtime.tables import host_maps
 from jdimred.core import FATAL, Status
 from jdimred.estimators._support import inputs, messages
 

@@ -14,10 +14,10 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from jdimred._numerics import hardware
 from jdimred._numerics.rows import ArrayRows, Rows
 from jdimred._runtime import buckets, calls, memory, placement, single, threads
-from jdimred._runtime.host_rows import HostRows, is_large
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.single import Dataset
+from jdimred._runtime.tables.host_rows import HostRows, is_large
 from jdimred.core import FATAL, moments
 from jdimred.core.moments import Moments
 from jdimred.core.selection import _linear

@@ -24,8 +24,8 @@ from jdimred.core._solvers.kernels import Kernel
 from jdimred.core.selection import collinearity, embedded, univariate, variance
 from jdimred.core.selection._path import SearchModel
 from jdimred.estimators._support.base import Schema
-from jdimred.estimators._support.groups import Group
 from jdimred.estimators._support.streams.state import Stream
+from jdimred.estimators.batched.groups import Group
 from jdimred.experiments._limits import ControlLimits
 from jdimred.io import preparation
 

@@ -11,7 +11,7 @@ from jdimred._runtime.batches import Batch
 from jdimred._runtime.single import Job
 from jdimred.core import FATAL
 from jdimred.estimators._support.base import Estimator
-from jdimred.estimators._support.members import Members
+from jdimred.estimators.batched.members import Members
 
 # A stack compiles for one shape only, so it can afford buckets that pad less.
 STACKED_STEPS = 8

@@ -9,13 +9,13 @@ import numpy as np
 from jdimred._runtime import batches, placement
 from jdimred._runtime.placement import FLOAT64
 from jdimred.core import FATAL
-from jdimred.estimators._support import members as reading
 from jdimred.estimators._support.base import Schema
-from jdimred.estimators._support.groups import Group, fit_groups
-from jdimred.estimators._support.members import Members
 from jdimred.estimators._support.streams import state
 from jdimred.estimators._support.streams.single import Streaming
 from jdimred.estimators._support.streams.state import Stream
+from jdimred.estimators.batched import members as reading
+from jdimred.estimators.batched.groups import Group, fit_groups
+from jdimred.estimators.batched.members import Members
 
 
 def _stacked(groups: list[Group], size: int) -> Any:

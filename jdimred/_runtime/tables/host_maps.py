@@ -10,7 +10,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from jdimred._numerics import hardware
-from jdimred._runtime import placement, sparse_rows, threads
+from jdimred._runtime import placement, threads
+from jdimred._runtime.tables import sparse_rows
 
 _BLOCK_BYTES = 1 << 20
 _LEAST_BLOCKS_FOR_LANES = 3

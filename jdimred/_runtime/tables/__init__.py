@@ -1,0 +1,1 @@
+"""Tables that are not one array on one device: large, sparse or sharded."""

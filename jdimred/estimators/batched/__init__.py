@@ -1,0 +1,1 @@
+"""`Batched`: one estimator fitted to many datasets at once."""
