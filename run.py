@@ -43,7 +43,7 @@ def install(extras):
 def main(command="--help", *rest):
     if command == "test":
         install("cli,dev")
-        module("pytest", "-n", "auto", "--maxprocesses", "8", *rest, cwd=ROOT)
+        module("pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile", *rest, cwd=ROOT)
     elif command == "lint":
         install("cli,dev")
         for tool in (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",)):

@@ -63,7 +63,7 @@ def permutations(gpu):
 
         return permutation_test_score(_lda(solver), x, y, n_permutations=1000, n_jobs=jobs)[0]
 
-    return [Contender(OURS, OURS, ours), *_peers(peer, ["lsqr"])]
+    return [Contender(OURS, OURS, ours), *_peers(peer, ["lsqr", "svd"])]
 
 
 def _resampled_variances(solver, x, seeds):

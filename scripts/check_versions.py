@@ -28,7 +28,7 @@ def check(interpreter: str, benchmarks: bool) -> bool:
         if not module("pip", "install", "--quiet", VERSIONS[interpreter], extras):
             return False
         module("jdimred", "info")
-        passed = module("pytest", "-q", "-n", "auto", "--maxprocesses", "8")
+        passed = module("pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile")
         timed = not benchmarks or module(
             "pytest", "-q", "benchmarks/test_speed.py", "-k", HEADLINES
         )

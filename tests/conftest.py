@@ -14,6 +14,8 @@ import jax
 import numpy as np
 import pytest
 
+from jdimred._runtime import calls
+
 
 @pytest.fixture
 def rng():
@@ -48,7 +50,12 @@ _OPTIMISED = ("large_tables", "against_r", "forest", "limits", "classic")
 def _programs(request):
     """Most tests spend their time compiling, which takes half as long without optimisation."""
     quick = not any(name in request.module.__name__ for name in _OPTIMISED)
+    if not quick:
+        jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", quick)
-    yield
-    # JAX keeps every program of the core, and hundreds exhaust a process's memory maps.
-    jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _room():
+    """JAX keeps every program of the core, and hundreds exhaust a process's memory maps."""
+    calls.make_room()

@@ -73,7 +73,8 @@ class TestInFloat64:
             answers = method.answers(method.fit(table, y, weights), x)
             return sum(jnp.sum(a * b) for a, b in zip(answers, probes, strict=True))
 
-        steps = (1e-6 * rng.standard_normal(x.shape), 1e-6 * rng.standard_normal(len(x)))
+        # Steps well above the tolerance at which iterative fits stop.
+        steps = (2e-5 * rng.standard_normal(x.shape), 2e-5 * rng.standard_normal(len(x)))
         slopes = jax.jit(jax.grad(loss, (0, 1)))(x, weights)
         rise = loss(x + steps[0], weights + steps[1]) - loss(x - steps[0], weights - steps[1])
         close(sum(np.sum(a * b) for a, b in zip(slopes, steps, strict=True)), rise / 2, 1e-4)

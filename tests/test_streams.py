@@ -161,3 +161,10 @@ def test_batches_and_streams_are_refused_too(monkeypatch, data):
     for attempt in (PCA().partial_fit, lambda x: Batched(PCA()).fit([x, x])):
         with pytest.raises(MemoryError, match="5 x 5"):
             attempt(data[0])
+
+
+def test_a_refit_that_does_not_fit_in_memory_is_said(monkeypatch, rng):
+    x = (rng.standard_normal((60, 5)) * [1, 1, 1, 1, 1e-4]).astype("f4")
+    monkeypatch.setattr(memory, "capacity", lambda: 600)
+    with pytest.warns(UserWarning, match="does not fit in memory"):
+        PCA().fit(x)

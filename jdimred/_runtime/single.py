@@ -138,10 +138,8 @@ def _in_stages(job: Job, rows: Rows, labels: np.ndarray) -> Any:
 def _fit_spread(job: Job, x: jax.Array, data: Dataset) -> Any:
     if not job.windowed:
         return fit(job, replace(data, x=jax.device_put(placement.to_numpy(x))))
-    spread, arguments = (
-        replace(job, fit=shards.fit_over(job.fit, x)),
-        job.arguments(shards.laid(x), data.labels),
-    )
+    spread = replace(job, fit=shards.fit_over(job.fit, x))
+    arguments = job.arguments(shards.laid(x), data.labels)
     with shards.on_mesh_of(x):
         return shards.local(jax.block_until_ready(spread.run(arguments, data.weights)))
 

@@ -80,10 +80,8 @@ def _projector(x: Any, centre: np.ndarray, axes: np.ndarray) -> Callable[[Any], 
 
 def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """``(x - centre) @ axes.T``."""
-    scores, out = (
-        _projector(x, centre, axes),
-        np.empty((x.shape[0], len(axes)), placement.result_dtype(x)),
-    )
+    scores = _projector(x, centre, axes)
+    out = np.empty((x.shape[0], len(axes)), placement.result_dtype(x))
     _in_blocks(lambda rows, span: np.copyto(out[span], scores(rows)), x, len(axes))
     return out
 

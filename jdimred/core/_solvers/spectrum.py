@@ -182,7 +182,7 @@ def from_rows(
     rows: Rows, frame: Frame, count: int, solver: str, tol: ArrayLike | None
 ) -> tuple[Eigenpairs, Array | bool]:
     """Eigenpairs by a solver that reads the rows, and whether it failed to converge."""
-    tol = 4 * eps(rows.dtype) ** 0.5 if tol is None else jnp.asarray(tol, rows.dtype)
+    tol = jnp.asarray(4 * eps(rows.dtype) ** 0.5 if tol is None else tol, rows.dtype)
     if isinstance(rows, SparseRows) and solver == "gram":
         return _by_sparse_gram(frame.implicit(rows), count), False
     if isinstance(rows, SparseRows) and solver == "krylov":

@@ -197,9 +197,9 @@ class Estimator(TransformerMixin, BaseEstimator):
         n_classes = 0 if schema.classes is None else len(schema.classes)
         steps = 1 if isinstance(data.x, np.ndarray) else None
         first = self._job(data.x.shape[0], schema.n_features, n_classes, steps)
-        job: Job | None = replace(first, sparse=issparse(data.x))
-        assert job is not None
-        memory.require(self._need(job), job.dtype(data.x))
+        first = replace(first, sparse=issparse(data.x))
+        memory.require(self._need(first), first.dtype(data.x))
+        job: Job | None = first
         while job is not None:
             model = single.fit(job, data)
             job = self._retry(job, int(model.status), data.x)
@@ -212,9 +212,11 @@ class Estimator(TransformerMixin, BaseEstimator):
         if status & FATAL:
             return self._rescue(job, status)
         stricter = self._stricter(job, status, job.dtype(x)) if status else None
-        return (
-            stricter if stricter and memory.fits(self._need(stricter), stricter.dtype(x)) else None
-        )
+        if stricter and not memory.fits(self._need(stricter), stricter.dtype(x)):
+            text = "The weakest axes are inexact, and a more careful fit does not fit in memory."
+            warnings.warn(text, UserWarning, stacklevel=4)
+            return None
+        return stricter
 
     def _warn(self, model: Any, data: Dataset, names: Any) -> None:
         for category, text in self._cautions(model, data, names):
