@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import groupby, product
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from benchmarks import data
 from benchmarks.matrix_methods import METHODS, SHAPES
 from jdimred import Batched
 
-_SECONDS_EACH = 0.25
+_SECONDS_EACH = 0.15
 _MEMBERS = 64
 _BY_SCRIPT = """
 import sys, pandas as pd
@@ -122,15 +122,32 @@ def _check_agreement(key, scores):
     )
 
 
-def measure(name, shape, dtype, layout, interface):
-    """For each verb: our warm time and our first, and the fastest peer with its warm time."""
-    method, (x, y) = METHODS[name], table(shape)
+def _given(name, shape, dtype, layout):
+    x, y = table(shape)
     x = x.astype(dtype, order="C" if layout == "C" else "F")
     x = pd.DataFrame(x, copy=False).add_prefix("x") if layout == "frame" else x
+    return x, y if METHODS[name].labelled else None
+
+
+@cache
+def _fastest_peers(name, *variant):
+    method, (x, y), best = METHODS[name], _given(name, *variant), {}
+    for peer, make in method.peers(x.shape).items():
+        calls, first = _calls(make, method.verbs, x, y)
+        for verb, call in calls.items():
+            slow = verb == "fit" and first > 1 and not method.peer_compiles
+            best[verb] = min(best.get(verb, (np.inf,)), (first if slow else seconds(call), peer))
+    # Idle BLAS threads of the peers spin for a moment before they sleep.
+    time.sleep(0.15)
+    return best
+
+
+def measure(name, shape, dtype, layout, interface):
+    """For each verb: our warm time and our first, and the fastest peer with its warm time."""
+    method, (x, y) = METHODS[name], _given(name, shape, dtype, layout)
     if interface == "command":
         yield from _commands(name, method, x, y)
         return
-    y = y if method.labelled else None
     ours = partial(method.ours, x.shape)
     if interface == "core":
         calls, first = _core_calls(method, x, y)
@@ -142,17 +159,9 @@ def measure(name, shape, dtype, layout, interface):
     warm = {verb: seconds(call) for verb, call in calls.items()}
     if "transform" in calls and method.repeatable:
         _check_agreement((name, shape), calls["transform"]())
-    best = {}
-    for peer, make in method.peers(x.shape).items():
-        theirs, spent = _calls(make, method.verbs, x, y)
-        for verb, call in theirs.items():
-            slow = verb == "fit" and spent > 1 and not method.peer_compiles
-            taken = spent if slow else seconds(call)
-            taken *= _MEMBERS if interface == "Batched" else 1
-            best[verb] = min(best.get(verb, (np.inf,)), (taken, peer))
-    # Idle BLAS threads of the peers spin for a moment before they sleep.
-    time.sleep(0.15)
-    yield from ((verb, warm[verb], firsts[verb], *best[verb][::-1]) for verb in best)
+    times = _MEMBERS if interface == "Batched" else 1
+    for verb, (taken, peer) in _fastest_peers(name, shape, dtype, layout).items():
+        yield verb, warm[verb], firsts[verb], peer, taken * times
 
 
 def report(cells):
