@@ -169,7 +169,7 @@ def report(cells):
     ratios = {key: peer / warm for key, (warm, _, _, peer) in cells.items()}
 
     def shown(ratio):
-        text = f"{ratio:.1f}" if ratio < 10 else f"{ratio:.0f}"
+        text = f"{ratio:.1f}" if ratio < 9.95 else f"{ratio:.0f}"
         return text if ratio >= 1 else f"**{text}**"
 
     columns = list(dict.fromkeys(key[2:5] for key in variants_in_order(cells)))

@@ -182,7 +182,11 @@ METHODS = {
     "forward(3)": _wrapper("SequentialFeatureSelector", ("tiny",), n_features_to_select=3),
     "RFE(3)": _wrapper("RFE", ("tiny", "medium"), n_features_to_select=3, step=0.1),
     "forest(30)": Method(
-        _ours("ForestSelector", n_estimators=30), _forest_peers, shapes=("tiny", "medium"), **_ONCE
+        _ours("ForestSelector", n_estimators=30),
+        _forest_peers,
+        verbs=(),
+        shapes=("tiny", "medium"),
+        **_ONCE,
     ),
     "TSNE": Method(
         _ours("TSNE"),

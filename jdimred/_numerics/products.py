@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import hardware
 
-# Up to here a transposed copy costs more than it saves in the product.
-_MOST_COLUMNS_UNTRANSPOSED = 128
+# For a tile this narrow and tall, a transposed copy costs more than it saves in the product.
+_NARROW, _TALL = 128, 4096
 
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
@@ -49,7 +49,7 @@ def scatter_blocks(z: Array, weights: Array) -> list[list[Array]]:
     Blocks from several tiles add up; `assemble` makes the matrix.
     """
     strips = [laid_out(z[:, span]) for span in _strips(z.shape[1])]
-    if hardware.on_cpu() and z.shape[1] <= _MOST_COLUMNS_UNTRANSPOSED:
+    if hardware.on_cpu() and z.shape[1] <= _NARROW and z.shape[0] >= _TALL:
         left = laid_out(strips[0] * weights[:, None])
         return [[jnp.tensordot(left, strips[0], (0, 0), precision=lax.Precision.HIGHEST)]]
     weighted = [laid_out((strip * weights[:, None]).T) for strip in strips]
