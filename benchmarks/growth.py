@@ -7,17 +7,38 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 
 from benchmarks import data
 from benchmarks.matrix import seconds
 from benchmarks.memory_map import own_megabytes
 from benchmarks.test_speed import with_extra_memory
-from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
+from jdimred import (
+    GDA,
+    LDA,
+    PCA,
+    TSNE,
+    UMAP,
+    Batched,
+    FactorAnalysis,
+    ForestSelector,
+    KernelPCA,
+    SelectKBest,
+    SequentialFeatureSelector,
+    StandardScaler,
+    TruncatedSVD,
+)
 
 
 def _stack(count):
     x, y = data.classes(200, 20, 3)
     return np.stack([x] * count), y
+
+
+def _sparse(n_rows):
+    rng = np.random.default_rng(0)
+    x = sparse.random_array((n_rows, 2000), density=0.01, dtype=np.float32, rng=rng)
+    return (x * np.arange(1, 2001, dtype=np.float32) ** -0.5).tocsr(), None
 
 
 # The estimator, the data at a scale of 1 or 10, and the growth in time that the method implies.
@@ -42,6 +63,37 @@ GROWTH = {
         10,
     ),
     "Batched LDA, datasets from 1000": (Batched(LDA()), lambda s: _stack(1000 * s), 10),
+    "Sparse SVD(10), rows from 20,000 (x 2000)": (
+        TruncatedSVD(10),
+        lambda s: _sparse(20_000 * s),
+        10,
+    ),
+    "Kernel PCA(5), rows from 600 (x 20)": (
+        KernelPCA(5, kernel="rbf"),
+        lambda s: data.curved_classes(600 * s, 20, 3),
+        100,
+    ),
+    "SelectKBest, classes from 30 (40,000 x 100)": (
+        SelectKBest(k=5),
+        lambda s: data.classes(40_000, 100, 30 * s),
+        1,
+    ),
+    "Forward search of 5, columns from 40 (5000 rows)": (
+        SequentialFeatureSelector(n_features_to_select=5),
+        lambda s: data.classes(5000, 40 * s, 3),
+        10,
+    ),
+    "Forest of 20 trees, rows from 5000 (x 30)": (
+        ForestSelector(20),
+        lambda s: data.classes(5000 * s, 30, 3),
+        13,
+    ),
+    "t-SNE, rows from 4000 (x 20)": (TSNE(), lambda s: data.curved_classes(4000 * s, 20, 3), 13),
+    "UMAP, rows from 12,000 (x 20)": (
+        UMAP(),
+        lambda s: (data.curved_classes(12_000 * s, 20, 3)[0], None),
+        13,
+    ),
 }
 
 

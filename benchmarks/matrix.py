@@ -7,6 +7,7 @@ appended to FILE as they finish, and the table covers all cells in it.
 """
 
 import argparse
+import copy
 import json
 import re
 import subprocess
@@ -28,6 +29,7 @@ from jdimred import Batched
 
 _SECONDS_EACH = 0.15
 _MEMBERS = 64
+_TOLERANCE = 1e-4
 _BY_SCRIPT = """
 import sys, pandas as pd
 from benchmarks.matrix_methods import METHODS
@@ -75,12 +77,14 @@ def table(shape):
 
 
 def _calls(make, verbs, x, y):
-    """Each verb as a call, and the time of the first fit."""
+    """Each verb as a call, the time of the first fit, and its model."""
     model, first = once(lambda: make().fit(x, y))
     # scikit-learn's least-squares LDA only classifies.
     verbs = ("predict",) if getattr(model, "solver", None) == "lsqr" else verbs
-    rest = {verb: partial(getattr(model, verb), x) for verb in verbs}
-    return {"fit": lambda: make().fit(x, y)} | rest, first
+    # A copy, since scikit-learn halves the work of a kernel if it is handed its training array.
+    new = copy.deepcopy(x)
+    rest = {verb: partial(getattr(model, verb), new) for verb in verbs}
+    return {"fit": lambda: make().fit(x, y)} | rest, first, model
 
 
 def _core_calls(method, x, y):
@@ -88,7 +92,7 @@ def _core_calls(method, x, y):
     x, y = jax.device_put((x, y))
     model, first = once(lambda: fit(x, y))
     rest = {verb: partial(getattr(module, verb), model, x) for verb in method.verbs}
-    return {"fit": lambda: fit(x, y)} | rest, first
+    return {"fit": lambda: fit(x, y)} | rest, first, model
 
 
 def _commands(name, method, x, y):
@@ -130,10 +134,32 @@ def _given(name, shape, dtype, layout):
 
 
 @cache
+def _exact_singular_values(shape, centred):
+    x = table(shape)[0].astype(np.float64)
+    return np.linalg.svd(x - centred * x.mean(axis=0), compute_uv=False)[: len(x) - centred]
+
+
+def _error(name, shape, model):
+    """The worst relative error of a squared singular value, for the methods that have them."""
+    if not name.startswith(("PCA", "SVD")):
+        return 0.0
+    exact = _exact_singular_values(shape, name.startswith("PCA"))
+    found = np.atleast_2d(
+        model.singular_values if hasattr(model, "status") else model.singular_values_
+    )[0, : len(exact)]
+    return float(np.max(np.abs((found / exact[: len(found)]) ** 2 - 1)))
+
+
+@cache
 def _fastest_peers(name, *variant):
+    """Among those that are accurate enough or, if none is, the most accurate."""
     method, (x, y), best = METHODS[name], _given(name, *variant), {}
-    for peer, make in method.peers(x.shape).items():
-        calls, first = _calls(make, method.verbs, x, y)
+    fits = {peer: _calls(make, method.verbs, x, y) for peer, make in method.peers(x.shape).items()}
+    errors = {peer: _error(name, variant[0], fit[2]) for peer, fit in fits.items()}
+    for peer, (calls, first, _) in fits.items():
+        if errors[peer] > max(_TOLERANCE, min(errors.values())):
+            continue
+        time.sleep(0.15 * (len(fits) > 1))
         for verb, call in calls.items():
             slow = verb == "fit" and first > 1 and not method.peer_compiles
             best[verb] = min(best.get(verb, (np.inf,)), (first if slow else seconds(call), peer))
@@ -150,11 +176,14 @@ def measure(name, shape, dtype, layout, interface):
         return
     ours = partial(method.ours, x.shape)
     if interface == "core":
-        calls, first = _core_calls(method, x, y)
+        calls, first, model = _core_calls(method, x, y)
     elif interface == "Batched":
-        calls, first = _calls(lambda: Batched(ours()), method.verbs, np.stack([x] * _MEMBERS), y)
+        calls, first, model = _calls(
+            lambda: Batched(ours()), method.verbs, np.stack([x] * _MEMBERS), y
+        )
     else:
-        calls, first = _calls(ours, method.verbs, x, y)
+        calls, first, model = _calls(ours, method.verbs, x, y)
+    assert (error := _error(name, shape, model)) <= _TOLERANCE, (name, shape, dtype, error)
     firsts = {verb: first if verb == "fit" else once(call)[1] for verb, call in calls.items()}
     warm = {verb: seconds(call) for verb, call in calls.items()}
     if "transform" in calls and method.repeatable:

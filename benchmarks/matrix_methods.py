@@ -60,13 +60,22 @@ def _core(name, supervised=False, **settings):
 
 
 def _pca_peers(count, shape):
-    solvers = ["covariance_eigh"] * (shape[1] < 2000) + ["full"] * (shape[0] < 2000 and not count)
+    solvers = ["covariance_eigh"] * (shape[1] < 2000) + ["full"] * (not count)
     solvers += ["arpack"] * bool(count)
     found = _peers("sklearn.decomposition.PCA", "svd_solver", solvers, n_components=count)(shape)
+    if count:
+        found["arpack, tol 0.1"] = partial(found["arpack"], tol=0.1)
     if HAS_INTELEX and shape[1] < min(shape[0], 2000):
         settings = {"n_components": count, "svd_solver": "covariance_eigh"}
         found |= _peers("sklearnex.decomposition.PCA", **settings)(shape)
     return found
+
+
+def _svd_peers(shape):
+    found = _peers(f"{_SK}.TruncatedSVD", "algorithm", ("arpack", "randomized"), n_components=5)(
+        shape
+    )
+    return found | {"arpack, tol 0.1": partial(found["arpack"], tol=0.1)}
 
 
 def _lda_peers(shape):
@@ -134,7 +143,7 @@ METHODS = {
     "PCA()": Method(_ours("PCA"), partial(_pca_peers, None), varied=()),
     "SVD(5)": Method(
         _ours("TruncatedSVD", n_components=5),
-        _peers(f"{_SK}.TruncatedSVD", "algorithm", ("arpack",), n_components=5),
+        _svd_peers,
         _core("svd", n_components=5),
         ("svd", "-k", "5"),
     ),

@@ -9,10 +9,10 @@ from scipy import optimize, stats
 from sklearn import decomposition
 from sklearn.exceptions import ConvergenceWarning
 
-from benchmarks.data import questionnaires
+from benchmarks.data import classes, questionnaires
 from jdimred import Batched, FactorAnalysis
 from jdimred._runtime.tables import host_rows
-from jdimred.core import factor
+from jdimred.core import Status, factor
 from tests.helpers import close, frame, reference, values
 
 SIZES = {"harman74": 145, "bfi": 2436, "iris": 150}
@@ -72,7 +72,7 @@ def test_float32_uniquenesses_without_a_refit(name, count):
     model = factor.fit_correlation(matrix, SIZES[name], n_components=count)
     expected = values(reference(name, f"factanal_{count}_tight")["uniquenesses"])
     np.testing.assert_allclose(model.uniquenesses, expected, atol=2e-3)
-    assert model.status & ~factor.Status.HEYWOOD == 0
+    assert model.status & ~Status.HEYWOOD == 0
 
 
 @pytest.mark.parametrize(("name", "count"), [("harman74", 4), ("harman74", 6), ("bfi", 5)])
@@ -298,3 +298,12 @@ def test_a_batch_of_tables_or_matrices():
         from_matrices = Batched(estimator).fit_correlation(given, [50, 300])
         close(from_matrices.p_value_[1], single.p_value_, 1e-6)
         assert type(from_matrices[0]) is FactorAnalysis
+
+
+@pytest.mark.filterwarnings("ignore:Heywood")
+def test_float32_settles_on_a_flat_way_to_the_bound():
+    x = classes(170, 7, 3, seed=7)[0]
+    narrow, wide = (FactorAnalysis(3).fit(table) for table in (x, x.astype(float)))
+    assert narrow.heywood_.any()
+    assert narrow.n_iter_ <= wide.n_iter_ + 3
+    close(narrow.uniquenesses_, wide.uniquenesses_, 1e-3)

@@ -138,3 +138,17 @@ def test_is_as_accurate_as_kernel_ridge_on_digits():
     assert (
         model.score(x[1::2], y[1::2]) >= np.mean(peer.predict(x[1::2]).argmax(1) == y[1::2]) - 0.005
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_landmarks", [None, 50])
+@pytest.mark.parametrize("code", [999, 99_999, 9_999_999, 999_999_999])
+@pytest.mark.parametrize("n_wild", [1, 20])
+def test_wild_cells_cost_only_their_own_rows(n_wild, code, n_landmarks, dtype):
+    x, y = make_circles(500, noise=0.05, factor=0.5, random_state=0)
+    x = x.astype(dtype)
+    x[:n_wild, 0] = code
+    model = GDA(n_landmarks=n_landmarks).fit(x[:400], y[:400])
+    assert model.score(x[400:], y[400:]) > 0.98
+    assert 0.7 < model.gamma_ * x[n_wild:].var(axis=0).sum() < 1.4
+    assert np.isfinite(model.transform(x)).all()

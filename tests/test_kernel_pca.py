@@ -54,3 +54,9 @@ def test_landmarks_are_pca_of_the_nystroem_features(dtype, rng):
 def test_too_many_components(rng):
     with pytest.raises(ValueError, match="more than n_landmarks=5"):
         KernelPCA(6, n_landmarks=5).fit(labelled(rng)[0])
+
+
+def test_groups_that_are_thousands_of_widths_apart_in_float32(rng):
+    x = np.float32(labelled(rng)[0] + 3000 * (np.arange(60) % 2)[:, None])
+    peer = decomposition.KernelPCA(4, kernel="rbf").fit(x.astype(float))
+    close(KernelPCA(4, kernel="rbf").fit(x).eigenvalues_, peer.eigenvalues_, 1e-5)

@@ -1,4 +1,4 @@
-"""A table read in windows gives the answer of one read whole."""
+"""A table read in windows or blocks gives the answer of one read whole."""
 
 import tracemalloc
 
@@ -6,16 +6,41 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.base import clone
+from sklearn.feature_selection import f_classif
 
-from jdimred import GDA, LDA, PCA, StandardScaler
+from jdimred import (
+    GDA,
+    LDA,
+    PCA,
+    FactorAnalysis,
+    KernelPCA,
+    SelectKBest,
+    StandardScaler,
+    TruncatedSVD,
+)
 from jdimred._numerics import hardware
-from jdimred._runtime.tables import host_rows
+from jdimred._runtime.tables import blas_rows, blocks, host_rows
 from tests.helpers import close, labelled
 
 
-@pytest.fixture
-def small_windows(monkeypatch):
+def read_in_parts(monkeypatch, by_blas):
     monkeypatch.setattr(host_rows, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(blocks, "_LEAST_BYTES_FOR_LANES", 4096)
+    monkeypatch.setattr(blas_rows, "_LEAST_CELLS", 0)
+    if not by_blas:
+        monkeypatch.setattr(blas_rows, "_suits", lambda x: False)
+
+
+@pytest.fixture(params=["blas", "windows"])
+def by_blas(request):
+    """A CPU hands blocks to BLAS, and any other device is sent windows."""
+    return request.param == "blas"
+
+
+@pytest.fixture
+def small_windows(monkeypatch, by_blas):
+    read_in_parts(monkeypatch, by_blas)
 
 
 @pytest.mark.parametrize(
@@ -31,14 +56,61 @@ def small_windows(monkeypatch):
     ],
     ids=str,
 )
-def test_windows_equal_the_whole(estimator, rng, request):
+def test_windows_equal_the_whole(estimator, rng, monkeypatch, by_blas):
     x, y = labelled(rng, 700, 9)
     weights = rng.integers(0, 3, 700)
     gappy = np.where(weights[:, None] == 0, np.nan, x)
     expected = clone(estimator).fit(gappy, y, weights).transform(x)
-    request.getfixturevalue("small_windows")
+    read_in_parts(monkeypatch, by_blas)
     assert host_rows.is_large(x)
     close(clone(estimator).fit(gappy, y, weights).transform(x), expected, 1e-8)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [PCA(3, standardize=True), TruncatedSVD(3), GDA(), KernelPCA(3, kernel="poly"), LDA()],
+    ids=str,
+)
+def test_blocks_of_a_wide_table_equal_the_whole(estimator, rng, monkeypatch):
+    x, y = labelled(rng, 50, 300)
+    weights = rng.integers(0, 3, 50)
+    gappy = np.where(weights[:, None] == 0, np.nan, x)
+    expected = clone(estimator).fit(gappy, y, weights).transform(x)
+    read_in_parts(monkeypatch, by_blas=True)
+    for table in (gappy, np.asfortranarray(gappy)):
+        close(clone(estimator).fit(table, y, weights).transform(x), expected, 1e-8)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("n_classes", [3, 40])
+def test_class_moments_of_sorted_labels(n_classes, order, rng):
+    y = np.sort(rng.integers(n_classes, size=30_000))
+    x = np.asarray(rng.standard_normal((30_000, 6)) + y[:, None] % 3 + 1e3, np.float32, order)
+    np.testing.assert_allclose(
+        SelectKBest(k=1).fit(x, y).scores_, f_classif(x - np.float64(1e3), y)[0], 1e-4
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_a_flat_spectrum_in_any_units(scale, rng):
+    """The passes give way to the scatter, and the columns may be too large or small to square."""
+    x = rng.standard_normal((2500, 100))
+    expected = np.linalg.eigvalsh(np.corrcoef(x.T))[:-4:-1]
+    model = PCA(3, standardize=True, svd_solver="krylov").fit(np.float32((x + 5) * scale))
+    np.testing.assert_allclose(model.explained_variance_, expected, 1e-4)
+
+
+def test_a_bad_weight_or_cell_in_a_late_block(rng):
+    x, weights = rng.random((100_000, 6)), np.ones(100_000)
+    weights[90_000] = -1
+    with pytest.raises(ValueError, match="row 90000"):
+        PCA(2).fit(x, sample_weight=weights)
+    selector = SelectKBest(k=2).fit(x, x[:, 1] + x[:, 4])
+    assert np.array_equal(selector.transform(x), x[:, [1, 4]])
+    x[90_000, 3] = np.nan
+    for use in (PCA(2).fit, selector.transform):
+        with pytest.raises(ValueError, match="column 3, first in row 90000"):
+            use(x)
 
 
 def _offset_by(cells):
@@ -100,15 +172,29 @@ def test_tiles_of_a_device_array_equal_the_whole(rng, monkeypatch):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.filterwarnings("ignore:Heywood")
 @pytest.mark.parametrize("offset", [0, 1e4])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_results_on_the_host_are_those_of_the_core(order, offset, rng):
     x, y = labelled(rng, 20_000, 50)
     x = np.asarray(x + offset, np.float32, order)
-    for estimator in (StandardScaler(), PCA(3, whiten=True), LDA(1)):
+    for estimator in (
+        StandardScaler(),
+        PCA(3, whiten=True),
+        FactorAnalysis(2, rotation="promax"),
+        LDA(1),
+    ):
         model, core = estimator.fit(x, y).model_, estimator._core
         close(estimator.transform(x), core.transform(model, x), 1e-5)
     assert np.array_equal(estimator.predict(x), core.predict(model, x))
     x[19_000, 7] = np.inf
     with pytest.raises(ValueError, match="column 7, first in row 19000"):
         estimator.predict(x)
+
+
+@pytest.mark.usefixtures("x64")
+def test_kernels_on_the_host_are_those_of_the_core(rng):
+    x, y = labelled(rng, 600, 300)
+    estimator = GDA().fit(x[:100], y[:100])
+    close(estimator.transform(x), estimator._core.transform(estimator.model_, x), 1e-9)
+    assert np.array_equal(estimator.predict(x), estimator._core.predict(estimator.model_, x))

@@ -258,3 +258,18 @@ def test_the_core_under_vmap_agrees_with_the_selector(name, n_classes, settings,
     found = (RFE if name == "recursive" else SequentialFeatureSelector)(cv=cv, **settings).fit(x, y)
     close(models.scores[0, : len(found.scores_)], found.scores_)
     assert np.array_equal(kept[0], found.transform(x))
+
+
+def test_a_rare_class_that_no_single_column_can_predict(rng):
+    y = (np.arange(2000) % 50 == 0).astype(int)
+    x = rng.standard_normal((2000, 7))
+    x[:, [3, 6]] += 0.8 * y[:, None]
+    folds = np.arange(2000) // 400
+    for estimator in (None, LogisticRegression()):
+        search = SequentialFeatureSelector(estimator, n_features_to_select=2).fit(x, y)
+        assert set(search.order_) == {3, 6}
+        close(search.scores_[0], 0.98)
+    model = selection.sequential.fit(x, y, folds, n_folds=5, n_features_to_select=2, n_classes=2)
+    assert set(model.order[:2].tolist()) == {3, 6}
+    plain = SequentialFeatureSelector(n_features_to_select=1, scoring="accuracy").fit(x, y)
+    assert plain.order_[0] == 0

@@ -1,8 +1,10 @@
 """Matrix products at full precision. No other module multiplies matrices."""
 
 from itertools import pairwise
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -12,14 +14,32 @@ from jdimred._numerics import hardware
 _NARROW, _TALL = 128, 4096
 
 
+def namespace(*arrays: object) -> Any:
+    """NumPy if all the arrays are its own, and otherwise JAX.
+
+    What is written with this also serves a model on the host, with nothing to compile.
+    """
+    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
+
+
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """``a @ b`` without the TF32 or bfloat16 rounding that accelerators default to."""
+    if namespace(a, b) is np:
+        return a @ b  # type: ignore[operator, return-value]
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def inner(a: Array, b: Array) -> Array:
     """``a @ b.T`` for ``a`` (n, d) and ``b`` (m, d), without a transposed copy."""
+    if namespace(a, b) is np:
+        return a @ b.T
     return jnp.tensordot(a, b, (1, 1), precision=lax.Precision.HIGHEST)
+
+
+def squared_lengths(rows: Array) -> Array:
+    if namespace(rows) is np:
+        return np.vecdot(rows, rows)
+    return jnp.sum(rows**2, axis=1)
 
 
 def laid_out(a: Array) -> Array:

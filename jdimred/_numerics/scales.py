@@ -4,14 +4,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jdimred._numerics.products import namespace
+
 
 def eps(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
-def resolution(dtype: DTypeLike) -> float:
-    """The smallest share of a matrix's norm that is still known to about three digits."""
-    return eps(dtype) ** 0.6
+def resolution(dtype: DTypeLike, data_eps: float = 0.0) -> float:
+    """The smallest share of a matrix's norm that is still known to 40% of the data's digits."""
+    return eps(dtype) / max(data_eps, eps(dtype)) ** 0.4
 
 
 def reciprocal(x: Array) -> Array:
@@ -22,8 +24,8 @@ def reciprocal(x: Array) -> Array:
 
 def root(x: Array) -> Array:
     """The square root, and 0 at or below 0. NaN stays NaN."""
-    empty = x <= 0
-    return jnp.where(empty, 0, jnp.sqrt(jnp.where(empty, 1, x)))
+    empty, xp = x <= 0, namespace(x)
+    return xp.where(empty, 0, xp.sqrt(xp.where(empty, 1, x)))
 
 
 def power_of_two(x: Array) -> Array:

@@ -15,9 +15,6 @@ from jdimred._runtime.tables import host_rows, shards
 
 PerMember = AnyArray | Sequence[np.ndarray]
 
-# Beyond this the threads only queue for the interpreter.
-_MOST_LANES = 8
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -92,7 +89,7 @@ def in_chunks(
             results[chunk] = result if on_device else placement.to_host(result)
 
     # A member too large for the cache is large enough for XLA to spread over the cores.
-    lanes = min(threads.cores(), _MOST_LANES) if member_bytes <= budget else 1
+    lanes = threads.cores() if member_bytes <= budget else 1
     lanes = -(-lanes // len(devices)) * len(devices)
     with threads.serial_lapack(hardware.on_cpu() and member_bytes <= budget):
         threads.in_lanes(work, len(results), 1 if on_device and not hardware.on_cpu() else lanes)
@@ -159,7 +156,7 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
         return stack([single.fit(job, batch[index]) for index in members])
     if isinstance(xs, jax.Array) and shards.is_spread(xs):
         return take(_fit_spread(job, xs, batch, dtype), members)
-    n_rows, storage = job.shape[0], _storage(xs, members)
+    n_rows, storage, label_dtype = job.shape[0], _storage(xs, members), _label_dtype(batch, dtype)
 
     def chunk_weights(indices: np.ndarray) -> AnyArray | None:
         if batch.weights is not None:
@@ -173,7 +170,7 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
     def compute(positions: np.ndarray) -> Any:
         indices, labels = members[positions], batch.labels
         if labels is not None:
-            labels = _gather(labels, indices, (n_rows,), _label_dtype(batch, dtype))
+            labels = _gather(labels, indices, (n_rows,), label_dtype)
         arguments = job.arguments(_gather(xs, indices, job.shape, storage), labels)
         return job.run(arguments, chunk_weights(indices), stacked=True)
 

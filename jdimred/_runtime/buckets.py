@@ -37,6 +37,8 @@ def for_fit(n_rows: int, n_features: int, pairwise: bool, steps: int = 1) -> int
     if (wide or pairwise) and n_rows > _FINE_FROM:
         # Padding costs its cube here, and soon more than another compilation.
         steps = max(steps, min(round_up(n_rows) // (2 * _FINE_FROM), 16), 2)
+    elif pairwise and n_rows > _FINE_FROM // 4:
+        steps = max(steps, 2)
     size = round_up(max(n_rows, _LEAST_ROWS), steps)
     if wide:
         return min(size, n_features - 1)

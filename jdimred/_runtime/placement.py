@@ -1,13 +1,17 @@
 """Which dtype a table is computed in, and how arrays and models move between host and device."""
 
 import dataclasses
+import math
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
+
+from jdimred._numerics import hardware
 
 Model = TypeVar("Model")
 AnyArray = np.ndarray | jax.Array
@@ -19,7 +23,7 @@ _FLOATS = (FLOAT32, FLOAT64, np.dtype(np.float16), np.dtype(jnp.bfloat16))
 
 def storage_dtype(x: AnyArray) -> np.dtype:
     """The dtype in which cells go to the device. Host integers count as float64."""
-    if isinstance(x, jax.Array):
+    if not isinstance(x, np.ndarray) and isinstance(x, jax.Array):
         return x.dtype
     native = x.dtype.newbyteorder("=") if not x.dtype.isnative else x.dtype
     return native if native in _FLOATS else FLOAT64
@@ -37,7 +41,7 @@ def precision(*dtypes: DTypeLike) -> AbstractContextManager[Any]:
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that JAX's CPU backend can read in place; it copies any other."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -55,13 +59,19 @@ def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def to_host(tree: Model) -> Model:
-    """The same tree with writable NumPy arrays."""
+def to_host(tree: Model, copy: bool = True) -> Model:
+    """The same tree with writable NumPy arrays. Without ``copy``, those it has are kept."""
     leaves, structure = jax.tree.flatten(tree)
-    for leaf in leaves:
-        if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
-            leaf.copy_to_host_async()
-    return jax.tree.unflatten(structure, [np.array(to_numpy(leaf)) for leaf in leaves])
+    if not hardware.on_cpu():
+        for leaf in leaves:
+            if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
+                leaf.copy_to_host_async()
+    # Asking each leaf where it lies would take longer than a small fit.
+    fetch = np.asarray if jax.process_count() == 1 else to_numpy
+    arrays = (fetch(leaf) for leaf in leaves)
+    return jax.tree.unflatten(
+        structure, [a.copy() if copy or not a.flags.writeable else a for a in arrays]
+    )
 
 
 def cast(tree: Model, dtype: np.dtype) -> Model:
@@ -99,5 +109,10 @@ def shifted(model: Model, offset: np.ndarray) -> Model:
 
 def locations(model: Any) -> dict[str, np.ndarray]:
     """The fields of a model that move with the data. The last is where it centres rows."""
-    names = [field.name for field in dataclasses.fields(model) if field.metadata.get("location")]
-    return {name: getattr(model, name) for name in names}
+    kind: Any = type(model)
+    return {name: getattr(model, name) for name in _location_names(kind)}
+
+
+@cache
+def _location_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.metadata.get("location")]

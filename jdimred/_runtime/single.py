@@ -11,10 +11,10 @@ import numpy as np
 from scipy.sparse import issparse
 
 from jdimred._numerics import hardware
-from jdimred._numerics.rows import Rows
+from jdimred._numerics.tables.rows import Rows
 from jdimred._runtime import buckets, calls, placement, threads
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
-from jdimred._runtime.tables import host_rows, shards, sparse_rows
+from jdimred._runtime.tables import blas_rows, host_rows, shards, sparse_rows
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,8 @@ def _vectors(data: Dataset, size: int, dtype: np.dtype) -> tuple[np.ndarray, np.
 def _in_stages(job: Job, rows: Rows, labels: np.ndarray) -> Any:
     """Outside jit a fit is a sequence of compiled stages, with Python loops between."""
     calls.make_room()
-    return placement.to_host(inspect.unwrap(job.fit)(*job.arguments(rows, labels), **job.settings))
+    model = inspect.unwrap(job.fit)(*job.arguments(rows, labels), **job.settings)
+    return placement.to_host(model, copy=False)
 
 
 def _fit_spread(job: Job, x: jax.Array, data: Dataset) -> Any:
@@ -164,14 +165,14 @@ def fit(job: Job, data: Dataset) -> Any:
             model = job.run(arguments, data.weights)
             model.status.block_until_ready()
             return model
-        in_windows = job.windowed and host_rows.is_large(x) and job.shape[1] == x.shape[1]
+        in_windows = job.windowed and blas_rows.is_read_in_place(x) and job.shape[1] == x.shape[1]
         n_rows = job.shape[0]
         if in_windows and n_rows >= x.shape[1] and n_rows != job.width:
             # Only the weights and labels are padded, which costs next to nothing.
             n_rows = buckets.power_of_four(n_rows)
         labels, weights = _vectors(data, n_rows, dtype)
         if in_windows:
-            return _in_stages(job, host_rows.HostRows(x, labels, weights), labels)
+            return _in_stages(job, blas_rows.rows_of(x, labels, weights), labels)
         arguments = job.arguments(buckets.padded(x, job.shape), labels)
         return placement.to_host(job.run(arguments, weights))
 

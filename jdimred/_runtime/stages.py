@@ -17,7 +17,6 @@ from jdimred._runtime.progress import tracked
 FULL_EFFORT = 2
 _FEW_ROWS = 512
 _SIDE_BY_SIDE_FROM = 8192
-_MOST_LANES = 8
 _STEPS_AT_ONCE = 10
 
 _call = partial(calls.call, effort=FULL_EFFORT)
@@ -35,7 +34,7 @@ def _some(first: Any, *data: Any, stage: Any, length: int, total: int, **setting
 def each(label: str, compute: Callable[[int], Any], count: int) -> list[Any]:
     """``compute`` of each index below ``count``, side by side on a CPU, under a progress bar."""
     results: list[Any] = [None] * count
-    lanes = min(threads.cores(), _MOST_LANES) if hardware.on_cpu() else 1
+    lanes = threads.cores() if hardware.on_cpu() else 1
     caller = threading.get_ident()
 
     def work(indices: Iterator[int]) -> None:

@@ -3,8 +3,8 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,9 +13,23 @@ from threadpoolctl import ThreadpoolController
 
 Result = TypeVar("Result")
 
+# Beyond this many, threads only queue for the interpreter or for memory.
+_MOST_LANES = 16
+
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads to work in."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, _MOST_LANES)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Starting a thread costs as much as a small job. A forked process needs its own.
+
+    Lanes may wait for each other, so none must ever queue: a thread is added when all are busy.
+    """
+    return ThreadPoolExecutor(1 << 16, "jdimred")
 
 
 def in_lanes(work: Callable[[Iterator[int]], Result], count: int, lanes: int) -> list[Result]:
@@ -34,12 +48,15 @@ def in_lanes(work: Callable[[Iterator[int]], Result], count: int, lanes: int) ->
         with jax.enable_x64(x64), jax.default_device(device):
             return work(index for index in range(first, count, lanes) if not stop.is_set())
 
-    with ThreadPoolExecutor(lanes - 1) as pool:
-        try:
-            others = [pool.submit(lane, first) for first in range(1, lanes)]
-            return [lane(0), *(other.result() for other in others)]
-        finally:
-            stop.set()
+    others = []
+    try:
+        for first in range(1, lanes):
+            others.append(_pool(os.getpid()).submit(lane, first))
+        return [work(iter(range(0, count, lanes))), *(other.result() for other in others)]
+    except BaseException:
+        stop.set()
+        wait(others)
+        raise
 
 
 @cache
@@ -60,22 +77,24 @@ class _SerialLapack:
         self._lock, self._users = threading.Lock(), 0
         self._limit: Any = None
 
-    @contextmanager
-    def __call__(self, wanted: bool) -> Iterator[None]:
-        if not wanted:
-            yield
-            return
+    def __call__(self, wanted: bool) -> AbstractContextManager[None]:
+        return self if wanted else nullcontext()
+
+    @property
+    def is_held(self) -> bool:
+        return self._users > 0
+
+    def __enter__(self) -> None:
         with self._lock:
-            self._users += 1
-            if self._users == 1:
+            if not self._users:
                 self._limit = _blas().limit(limits=1)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limit.restore_original_limits()
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
 
 
 serial_lapack = _SerialLapack()

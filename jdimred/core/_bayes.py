@@ -1,17 +1,22 @@
 """Bayes' rule for spherical classes on discriminant axes: the classifier of LDA and of GDA."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics.products import inner
-from jdimred._numerics.rows import as_table, map_rows
+from jdimred._numerics.products import inner, squared_lengths
+from jdimred._numerics.tables.rows import as_table, map_rows
 
 _FEW_CLASSES = 16
+_FEW_AXES = 8
+_MOST_ROUNDING = 1e-4
 
 
 class Classifier(Protocol):
@@ -26,7 +31,10 @@ class Classifier(Protocol):
 
 
 def _half_squares(a: Array, b: Array) -> Array:
-    return jnp.sum((a[:, None, :] - b) ** 2, axis=2) / 2
+    if a.shape[1] > _FEW_AXES:
+        return jnp.sum((a[:, None, :] - b) ** 2, axis=2) / 2
+    # XLA's sum over so short an axis is many times slower.
+    return reduce(add, ((a[:, axis, None] - b[:, axis]) ** 2 for axis in range(a.shape[1]))) / 2
 
 
 def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Array]) -> Array:
@@ -51,6 +59,18 @@ def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Ar
         return rule(z, log_priors + inner(offset, centroids) - own - apart[nearest])
 
     return map_rows(of_tile, x, max(width, len(centroids) if many else centroids.size))
+
+
+def linear_offsets(model: Classifier) -> np.ndarray | None:
+    """What the discriminants add to ``z' centroid``, for a model in NumPy arrays.
+
+    None if a class lies so far out that their rounding could decide between near ones.
+    """
+    squares = np.asarray(squared_lengths(model.spherical()[1]))
+    if not squares.max() * np.finfo(squares.dtype).eps < _MOST_ROUNDING:
+        return None
+    with np.errstate(divide="ignore"):
+        return np.log(model.priors) - squares / 2
 
 
 @jax.jit

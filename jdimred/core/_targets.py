@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.rows import Rows, as_rows
+from jdimred._numerics.tables.rows import Rows, as_rows
 
 
 def rows_with_target(

@@ -9,8 +9,8 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.products import laid_out, matmul
-from jdimred._numerics.rows import Rows, Tile, as_rows
 from jdimred._numerics.scales import power_of_two, reciprocal, root
+from jdimred._numerics.tables.rows import Rows, Tile, as_rows
 from jdimred.core import moments
 from jdimred.core._model import location, model, static
 from jdimred.core.moments import Moments

@@ -12,9 +12,9 @@ from jdimred._numerics import eigen
 from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import matmul, with_diagonal
-from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, working_dtype
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, working_dtype
 from jdimred.core import columns
 from jdimred.core._model import location, model, static
 from jdimred.core.moments import Moments, accumulate, census, freedom, is_coarse, pool

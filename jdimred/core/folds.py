@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import inner, laid_out, matmul
-from jdimred._numerics.rows import Tile, as_rows, blank
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.rows import Tile, as_rows, blank
 from jdimred.core import lda, moments
 from jdimred.core.moments import Moments
 
@@ -77,7 +77,7 @@ def reweighted(
         counts, _, status = moments.census(own, rows.labels, n_classes)
         sums = (totals.reshape(n_classes, size), [[products[position]]])
         found = moments.from_sums(counts, average.means, average.unit, sums, status, rows.data_eps)
-        return found, ~moments.was_located_well(found, average.means)
+        return found, moments.fault_about(found, average.means) > 0
 
     return jax.vmap(finish)(stack, totals, products)
 

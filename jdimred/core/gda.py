@@ -6,6 +6,7 @@ Reference: Baudat and Anouar, Neural Computation 12 (2000), 2385-2404.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -14,16 +15,16 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
-from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import eps, reciprocal
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, as_rows, as_table, map_rows
 from jdimred.core import moments
 from jdimred.core._bayes import decision_function as decision_function
 from jdimred.core._bayes import predict as predict
 from jdimred.core._bayes import predict_log_proba as predict_log_proba
 from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
-from jdimred.core._solvers import discriminant, kernel_axes, kernels
+from jdimred.core._solvers import discriminant, kernel_axes, kernel_matrix, kernels
 from jdimred.core._solvers.discriminant import Classes
 from jdimred.core._solvers.kernels import Kernel, KernelFunction
 
@@ -182,7 +183,8 @@ def fit(
         ``exp(-gamma |a - b|^2)``, ``(gamma a'b + coef0)^degree``, ``a'b``, or a JAX function
         from tables (n, d) and (m, d) to their (n, m) kernel.
     gamma : float or (d,), optional
-        One over the total variance by default (for "poly", over the mean squared norm).
+        One over the total variance by default (for "poly", over the mean squared norm). For
+        "rbf" it is that of the ordinary rows, if a few wild ones raise it more than fiftyfold.
         A vector gives each column its own width.
     ridge : float
         The penalty, in units of the total variance in feature space.
@@ -197,19 +199,20 @@ def fit(
     n_components = discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
     ridge = jnp.asarray(ridge, rows.dtype)
-    columns = moments.accumulate(rows, diagonal=True)
-    configured, origin, status = kernels.configure(columns, kernel, gamma, degree, coef0)
+    _, configured, origin, status = kernels.configure(rows, kernel, gamma, degree, coef0)
     classes, first = _weigh(rows.weights, rows.labels, priors, status, n_classes)
+    basis = None
     if n_landmarks is None:
-        tile = Tile(rows.whole(), rows.weights, rows.labels)
-        solution = kernel_axes.exact(configured, origin, tile, classes, ridge)
+        tile, basis = kernel_matrix.own_basis(configured, origin, rows)
+        solution = kernel_axes.exact(configured, origin, tile, basis is not None, classes, ridge)
     else:
         landmarks = rows.sample(n_landmarks, key)
-        summary = kernels.summarise(
+        summary = kernel_matrix.summarise(
             configured, origin, rows, landmarks, first, classes.counts, classes.status
         )
         solution = kernel_axes.nystroem(*summary, classes, ridge)
-    return _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
+    fitted = _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
+    return fitted if basis is None else replace(fitted, basis=basis)
 
 
 @jax.jit

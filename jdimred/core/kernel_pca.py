@@ -3,6 +3,7 @@
 Reference: Schoelkopf, Smola and Mueller, Neural Computation 10 (1998), 1299-1319.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,12 +16,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import eigen
 from jdimred._numerics.linear import cholesky, lapack
 from jdimred._numerics.products import inner, matmul, with_diagonal
-from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred.core import moments
 from jdimred.core._model import location, model
-from jdimred.core._solvers import kernels, spectrum
+from jdimred.core._solvers import kernel_matrix, kernels, spectrum
 from jdimred.core._solvers.kernels import Kernel, KernelFunction
 
 # An eigenvalue this many times its error has about three digits.
@@ -83,14 +84,25 @@ def _centred_times(panels: list[Array], weights: Array, block: Array) -> Array:
     """``block`` times the centred kernel, whose rows and columns carry the weights' roots."""
     shares, roots = weights / jnp.sum(weights), root(weights)
     block = block * roots
-    images = kernels.panels_times(panels, block - jnp.sum(block, axis=1, keepdims=True) * shares)
+    images = kernel_matrix.panels_times(
+        panels, block - jnp.sum(block, axis=1, keepdims=True) * shares
+    )
     return (images - matmul(images, shares)[:, None]) * roots
 
 
-@partial(jax.jit, static_argnames="count")
-def _exact(kernel: Kernel, origin: Array, tile: Tile, count: int) -> _Solution:
+def _centred(panels: list[Array], weights: Array) -> Array:
+    """The matrix of `_centred_times`."""
+    matrix, roots = kernel_matrix.from_panels(panels), root(weights)
+    shares = weights / jnp.sum(weights)
+    means = matmul(shares, matrix)
+    shift = means - matmul(means, shares) / 2
+    return (matrix - shift - shift[:, None]) * roots * roots[:, None]
+
+
+@partial(jax.jit, static_argnames=("of_products", "count"))
+def _exact(kernel: Kernel, origin: Array, tile: Tile, of_products: bool, count: int) -> _Solution:
     weights, size = tile.weights, len(tile.weights)
-    basis, panels, status = kernels.panels(kernel, origin, tile)
+    basis, panels, status = kernel_matrix.panels(kernel, origin, tile, of_products)
     operator = Partial(_centred_times, panels, weights)
     fixed, block = lax.stop_gradient(operator), eigen.krylov_block_size(count)
     if size >= 24 * block:
@@ -98,12 +110,12 @@ def _exact(kernel: Kernel, origin: Array, tile: Tile, count: int) -> _Solution:
         pairs, unfinished = eigen.krylov_eigenpairs(fixed, guess, count, tolerance)
         status |= flag(unfinished, Status.NOT_CONVERGED)
     else:
-        pairs = eigen.leading_eigenpairs(fixed(jnp.eye(size, dtype=weights.dtype)), count)
+        pairs = eigen.leading_eigenpairs(_centred(*fixed.args), count)
     values, vectors = eigen.differentiable(operator, pairs)
     shares = weights / jnp.sum(weights)
     dual = vectors * root(weights) * reciprocal(root(values))[:, None]
     dual = dual - jnp.sum(dual, axis=1, keepdims=True) * shares
-    kernel_means = kernels.panels_times(panels, shares[None])[0]
+    kernel_means = kernel_matrix.panels_times(panels, shares[None])[0]
     scores = vectors * reciprocal(root(weights)) * root(values)[:, None]
     diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
     # The entries round independently, so their errors add up as a root of the rows.
@@ -184,16 +196,20 @@ def fit(
     """
     rows, n_landmarks = kernels.plan(as_rows(x, None, weights, dtype), kernel, degree, n_landmarks)
     count = spectrum.count_axes(n_components, n_landmarks or rows.n_rows)
-    columns = moments.accumulate(rows, diagonal=True)
-    configured, origin, status = kernels.configure(columns, kernel, gamma, degree, coef0)
+    columns, configured, origin, status = kernels.configure(rows, kernel, gamma, degree, coef0)
+    basis = None
     if n_landmarks is None:
-        found = _exact(configured, origin, Tile(rows.whole(), rows.weights, rows.labels), count)
+        tile, basis = kernel_matrix.own_basis(configured, origin, rows)
+        found = _exact(configured, origin, tile, basis is not None, count)
     else:
         counts, first, _ = moments.census(rows.weights, rows.labels, 1)
         landmarks = rows.sample(n_landmarks, key)
-        summary = kernels.summarise(configured, origin, rows, landmarks, first, counts, status)
+        summary = kernel_matrix.summarise(
+            configured, origin, rows, landmarks, first, counts, status
+        )
         found = _in_span(*summary, count)
-    return _finish(configured, origin, columns, found, status)
+    fitted = _finish(configured, origin, columns, found, status)
+    return fitted if basis is None else replace(fitted, basis=basis)
 
 
 @jax.jit

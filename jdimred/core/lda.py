@@ -11,16 +11,15 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
 from jdimred._numerics.products import inner, matmul, with_diagonal
-from jdimred._numerics.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.sparse import Centred, SparseRows
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, map_rows
+from jdimred._numerics.tables.sparse import Centred, SparseRows
 from jdimred.core._bayes import decision_function as decision_function
 from jdimred.core._bayes import predict as predict
 from jdimred.core._bayes import predict_log_proba as predict_log_proba
@@ -28,8 +27,6 @@ from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
 from jdimred.core._solvers import discriminant, within_class
 from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
-
-_MOST_ROUNDING = 1e-4
 
 
 @model
@@ -149,7 +146,7 @@ def _solve(
     amount = solution.shrinkage
     status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
     coarse = is_coarse(xbar, within_std + jnp.max(jnp.abs(gaps), axis=0), moments.data_eps)
-    unfinished = flag(solution.unfinished, Status.NOT_CONVERGED | Status.UNRESOLVED)
+    unfinished = flag(solution.unfinished, Status.NOT_CONVERGED)
     status = unless_fatal(status, axes.status | unfinished | flag(coarse, Status.COARSE_COLUMN))
     fisher_ratios, explained = discriminant.ratios(axes, classes)
     relative_std = within_std * reciprocal(scale)
@@ -230,7 +227,7 @@ def fit(
         wide_rows = rows.centred(moments.means, moments.mean_residuals, 1 / moments.unit)
     else:
         moments = accumulate(rows, n_classes, diagonal=wide)
-        wide_rows = Tile(rows.whole(), rows.weights, rows.labels) if wide else None
+        wide_rows = rows.as_tile() if wide else None
     return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink)
 
 
@@ -245,20 +242,6 @@ def to_moments(model: LDAModel) -> Moments:
 def projection(model: LDAModel) -> tuple[Array, Array]:
     """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
     return model.xbar, model.scalings[:, : model.n_components].T
-
-
-def linear_rule(model: LDAModel) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """Centre, slopes and offsets of the Bayes discriminants, for a model in NumPy arrays.
-
-    None if a class lies so far out that their rounding could decide between near ones.
-    """
-    centroids = np.asarray(model.centroids)
-    squares = np.sum(centroids**2, axis=1)
-    if not squares.max() * np.finfo(centroids.dtype).eps < _MOST_ROUNDING:
-        return None
-    with np.errstate(divide="ignore"):
-        offsets = np.log(model.priors) - squares / 2
-    return np.asarray(model.xbar), np.einsum("ka,da->kd", centroids, model.scalings), offsets
 
 
 @jax.jit

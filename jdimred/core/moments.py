@@ -15,10 +15,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import hardware
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks, with_diagonal
-from jdimred._numerics.rows import Rows, Tile, as_rows, blank
 from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, root, two_sum
-from jdimred._numerics.sparse import SparseRows
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.direct import DirectRows
+from jdimred._numerics.tables.rows import Rows, Tile, as_rows, blank
+from jdimred._numerics.tables.sparse import SparseRows
 from jdimred.core._model import location, model, static
 
 _SAMPLE_ROWS = 256
@@ -115,6 +116,12 @@ def census(weights: Array, labels: Array, n_classes: int) -> tuple[Array, Array,
     return jnp.sum(member * weights, axis=1), first, status.astype(jnp.int32)
 
 
+def census_of(rows: Rows, n_classes: int) -> tuple[Array, Array, Array]:
+    if isinstance(rows, DirectRows):
+        return rows.census(n_classes)
+    return census(rows.weights, rows.labels, n_classes)
+
+
 def _first_order(pivots: Array, tile: Tile) -> tuple[Array, Array]:
     offsets = jnp.where(tile.weights[:, None] != 0, tile.x - _of_class(pivots, tile.labels), 0)
     return _class_sums(offsets, tile, pivots.shape[0]), jnp.sum(jnp.abs(offsets), axis=0)
@@ -183,14 +190,20 @@ def from_sums(
 
 
 @jax.jit
-def was_located_well(moments: Moments, centres: Array) -> Array:
-    """Whether no square left the dtype's range, and the correction cancelled at most a bit."""
+def fault_about(moments: Moments, centres: Array) -> Array:
+    """1 if the correction cancelled more than a bit, and 2 if a square left the dtype's range."""
     drift = ((moments.means - centres) + moments.mean_residuals) / moments.unit
     drift = jnp.where(moments.counts[:, None] > 0, drift, 0)
     squares = moments.scaled_squares
     in_range = (squares < jnp.inf) & (squares > jnp.finfo(squares.dtype).tiny ** 0.5)
     constant = (squares == 0) & jnp.all(drift == 0, axis=0)
-    return jnp.all(constant | (in_range & (matmul(moments.counts, drift**2) <= squares)))
+    return jnp.max(~constant * jnp.where(in_range, matmul(moments.counts, drift**2) > squares, 2))
+
+
+def _sample_size(rows: Rows, n_classes: int) -> int:
+    """Enough rows to place each class within a spread of its mean, and few beside the table."""
+    least = next((size for size in (32, 64) if size**2 >= rows.n_rows), _SAMPLE_ROWS)
+    return max(least, min(4 * n_classes, 8 * _SAMPLE_ROWS))
 
 
 def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moments:
@@ -200,19 +213,25 @@ def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moment
     """
 
     def about(centres: Array, unit: Array) -> Moments:
-        sums = rows.sum(Partial(_diagonal_term if diagonal else full_term, centres, unit))
+        if isinstance(rows, DirectRows):
+            sums = rows.sums_about(centres, unit, diagonal)
+        else:
+            sums = rows.sum(Partial(_diagonal_term if diagonal else full_term, centres, unit))
         return from_sums(counts, centres, unit, sums, status, rows.data_eps)
 
-    counts, first, status = census(rows.weights, rows.labels, n_classes)
+    counts, first, status = census_of(rows, n_classes)
     if isinstance(rows, SparseRows):
         means, residuals, unit, scatter = rows.summary(n_classes, diagonal)
         status = unless_fatal(status, flag(~jnp.isfinite(means), Status.NON_FINITE))
         return Moments(counts, means, residuals, unit, scatter, status, rows.data_eps)
     pivots = rows.take(first)
     if not rows.is_traced:
-        centres, unit = locate_by_sample(*rows.glance(_SAMPLE_ROWS), pivots)
+        centres, unit = locate_by_sample(*rows.glance(_sample_size(rows, n_classes)), pivots)
         moments = about(centres, unit)
-        if was_located_well(moments, centres):
+        if (fault := int(fault_about(moments, centres))) == 1:
+            centres, moments = moments.means, about(moments.means, unit)
+            fault = int(fault_about(moments, centres))
+        if not fault:
             return moments
     return about(*locate(rows, counts, pivots))
 

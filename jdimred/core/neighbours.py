@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import search, twins
 from jdimred._numerics.neighbours.nearest import Nearest, everyone
-from jdimred._numerics.rows import as_table
 from jdimred._numerics.stages import TRACED, Stages
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.rows import as_table
 from jdimred.core._embedding import space as spaces
 from jdimred.core._embedding.space import Space
 from jdimred.core._model import model

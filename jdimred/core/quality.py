@@ -13,8 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.rows import as_table
 from jdimred._numerics.stages import TRACED, Stages
+from jdimred._numerics.tables.rows import as_table
 from jdimred.core._embedding import space as spaces
 
 _STATIC = ("n_neighbors", "metric", "max_rows", "stages")

@@ -17,10 +17,10 @@ from jdimred._numerics import descent, eigen
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.linear.cholesky import invert_small
 from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.rows import as_table, working_dtype
 from jdimred._numerics.sampling import noise
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import as_table, working_dtype
 from jdimred.core._model import model
 
 METHODS = ("varimax", "quartimax", "equamax", "promax", "oblimin", "geomin")

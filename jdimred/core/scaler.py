@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.rows import Rows, as_rows, as_table
 from jdimred._numerics.scales import eps
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, as_rows, as_table
 from jdimred.core import columns
 from jdimred.core._model import location, model, static
 from jdimred.core.columns import Columns

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
 from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.rows import Rows, as_rows, as_table, map_rows
-from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, root
+from jdimred._numerics.scales import eps, power_of_two, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, as_rows, as_table, map_rows
 from jdimred.core._model import model
 from jdimred.core._solvers import spectrum
 from jdimred.core.moments import Moments, accumulate, freedom, is_coarse
@@ -75,7 +75,7 @@ def _less_the_mean(moments: Moments, pairs: eigen.Eigenpairs) -> tuple[Array, Ar
     return pairs.values - part, jnp.arange(len(part)) == worst, pairs.vectors[worst][None]
 
 
-@partial(jax.jit, static_argnames="power")
+@partial(jax.jit, static_argnames="by_svd")
 def _finish(
     moments: Moments,
     pairs: eigen.Eigenpairs,
@@ -83,10 +83,10 @@ def _finish(
     n_present: ArrayLike,
     variance_fraction: ArrayLike | None,
     unfinished: ArrayLike,
-    power: int,
+    by_svd: bool,
 ) -> SVDModel:
     (values, axes), (plain, centred) = pairs, _frames(moments)
-    dtype, common = values.dtype, plain.unit[0]
+    common = plain.unit[0]
     squares, doubtful, _ = _less_the_mean(moments, pairs)
     squares = jnp.where(doubtful, measured, jnp.maximum(squares, 0))
     n_samples, status = freedom(moments.counts, moments.status, 0)
@@ -96,9 +96,9 @@ def _finish(
     if variance_fraction is not None:
         within, flags = spectrum.within_fraction(squares, total, variance_fraction)
         wanted, status = wanted & within.at[0].set(True), status | flags
-    noise = max((16 * eps(dtype)) ** power, moments.data_eps**2)
-    kept = wanted & (values > noise * values[0])
-    unresolved = wanted & (values < resolution(dtype) ** power * values[0])
+    noise, resolved = spectrum.limits(values, by_svd, moments.data_eps)
+    kept = wanted & (values > jnp.maximum(noise, moments.data_eps**2 * values[0]))
+    unresolved = wanted & (values < resolved)
     values, squares = (jnp.where(kept, part, 0) for part in (values, squares))
     axes = jnp.where(kept[:, None], axes, 0)
     variance = squares / n_samples * common * common
@@ -148,8 +148,8 @@ def fit(
     else:
         pairs, unfinished = spectrum.from_rows(rows, plain, count, solver, tol)
     squares = spectrum.squares_along(rows, centred, _less_the_mean(moments, pairs)[2])
-    power = 2 if solver == "svd" else 1
-    return _finish(moments, pairs, squares, rows.n_present, variance_fraction, unfinished, power)
+    by_svd = solver == "svd"
+    return _finish(moments, pairs, squares, rows.n_present, variance_fraction, unfinished, by_svd)
 
 
 def projection(model: SVDModel) -> tuple[Array, Array]:
@@ -161,7 +161,9 @@ def projection(model: SVDModel) -> tuple[Array, Array]:
 def transform(model: SVDModel, x: ArrayLike) -> Array:
     """The scores ``X V`` (n, k), which for the training rows are ``U S``."""
     axes = model.components
-    return map_rows(lambda tile: inner(tile, axes), as_table(x, axes.shape[1]))
+    x = as_table(x, axes.shape[1])
+    # Only a table that has to be converted needs tiles.
+    return inner(x, axes) if x.dtype == axes.dtype else map_rows(lambda tile: inner(tile, axes), x)
 
 
 @jax.jit

@@ -5,9 +5,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
-from jdimred._numerics import hardware
 from jdimred._runtime.memory import Need
-from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
+from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, factor, rotation
 from jdimred.estimators._support import inputs, messages
@@ -154,11 +153,6 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
     def _factored(self, shape: tuple[int, int]) -> int:
         # One large Cholesky factorisation weighs less than the many small ones of the descent.
         return min(shape[1], 512) if shape[1] <= 4096 else shape[1]
-
-    def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
-        if status & Status.NOT_CONVERGED and dtype == FLOAT32 and hardware.has_float64():
-            return job.having(dtype=FLOAT64)
-        return super()._stricter(job, status, dtype)
 
     def _need(self, job: Job) -> Need:
         n_rows, n_features = job.shape

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from jdimred.core import gda
+import numpy as np
+
+from jdimred._runtime.tables import host_maps
+from jdimred.core import _bayes, gda
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.families.classifier import Discriminant
@@ -21,8 +24,9 @@ class GeneralizedDiscriminantAnalysis(Discriminant, OnKernel):
         A callable maps JAX arrays (n, d) and (m, d) to their (n, m) kernel. With "precomputed",
         ``X`` is the kernel between its rows and the training rows.
     gamma : float or (d,), optional
-        For "rbf", one over the total variance by default; for "poly", one over the mean squared
-        norm. A vector gives each column its own width.
+        For "rbf", one over the total variance by default, or over that of the ordinary rows if
+        a few wild ones raise it more than fiftyfold. For "poly", one over the mean squared norm.
+        A vector gives each column its own width.
     degree, coef0 : int, float
         Of the polynomial kernel ``(gamma a'b + coef0)^degree``.
     ridge : float
@@ -77,3 +81,13 @@ class GeneralizedDiscriminantAnalysis(Discriminant, OnKernel):
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         ridge = {"ridge": inputs.real("ridge", self.ridge, 0)}
         return super()._settings(shape, n_classes) | self._kernel_settings(shape[1]) | ridge
+
+    def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
+        offsets = _bayes.linear_offsets(model) if function is gda.predict else None
+        if function is not gda.transform and offsets is None:
+            return None
+        scores = super()._on_host(function, model, table)
+        if scores is None or offsets is None:
+            return scores
+        slopes = model.held_out_centroids / model.held_out_std**2
+        return host_maps.highest(scores, 0 * slopes[0], slopes, offsets)

@@ -9,7 +9,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
 from jdimred._runtime import placement
 from jdimred._runtime.single import Job
-from jdimred.core import Status, kernel_pca
+from jdimred.core import kernel_pca
 from jdimred.core._solvers import kernels
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
@@ -119,10 +119,6 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, OnKernel):
             min(job.width, 8 * (count + 8)) if count and job.width == job.shape[0] else job.width
         )
         return dataclasses.replace(job, largest_factorisation=largest)
-
-    def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
-        slow = Status.UNRESOLVED if status & Status.NOT_CONVERGED else 0
-        return super()._stricter(job, status | slow, dtype)
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         return self.n_components or np.maximum(np.asarray(model.rank), 1)

@@ -11,7 +11,7 @@ from jdimred._runtime import single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.single import Job
 from jdimred._runtime.tables import host_maps
-from jdimred.core import lda
+from jdimred.core import _bayes, lda
 from jdimred.core._solvers import within_class
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
@@ -107,8 +107,9 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):  # type: ignore[misc]
     def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
         if function is lda.transform:
             return super()._on_host(function, model, table)
-        if function is lda.predict and (rule := lda.linear_rule(model)):
-            return host_maps.highest(table, *rule)
+        if function is lda.predict and (offsets := _bayes.linear_offsets(model)) is not None:
+            slopes = host_maps.small_product(model.centroids, model.scalings.T)
+            return host_maps.highest(table, model.xbar, slopes, offsets)
         if not issparse(table):
             return None
         # The scores are all that classification reads, so it can go on from those.

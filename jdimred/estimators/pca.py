@@ -103,10 +103,7 @@ class PCA(Spectral, Density, Streaming):
         return settings | own | {"missing": missing}
 
     def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
-        if not self.missing:
-            return super()._stricter(job, status, dtype)
-        slow = Status.UNRESOLVED if status & Status.NOT_CONVERGED else 0
-        return Estimator._stricter(self, job, status | slow, dtype)
+        return (Estimator if self.missing else Spectral)._stricter(self, job, status, dtype)
 
     def _need(self, job: Job) -> Need:
         if not self.missing:
@@ -116,9 +113,6 @@ class PCA(Spectral, Density, Streaming):
 
     def _gaps(self) -> str | None:
         return None if self.missing else "For gaps, missing='em' uses every cell there is. "
-
-    def _projection(self, function: Any, model: Any) -> Any:
-        return None if self.missing else super()._projection(function, model)
 
     def _can_stream(self) -> bool:
         return self.missing is None

@@ -21,7 +21,7 @@ _MANY = (
     "#717581",
     "#92dadd",
 )
-BLUE, ORANGE, RED, GREY, INK = _FEW[0], _FEW[1], _FEW[5], "#b0b0b0", "#222222"
+BLUE, RED, GREY, INK = _FEW[0], _FEW[5], "#b0b0b0", "#222222"
 MARKERS = "os^DvPX"
 HALO = [withStroke(linewidth=2.5, foreground="white")]
 

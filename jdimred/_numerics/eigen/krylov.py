@@ -73,7 +73,9 @@ def _start(guess: Array, block: int, width: int) -> _Search:
     if len(guess) > width:
         guess = matmul(noise((width, len(guess)), dtype), guess) * (3 / len(guess)) ** 0.5
     # Noise keeps an eigenvector that is orthogonal to the whole guess from being missed.
-    start = guess + noise((width, size), dtype) * (0.1 / size**0.5)
+    # If some rows have no guess it is enough there, and the others keep their accuracy.
+    blank = ~jnp.any(guess != 0, axis=1, keepdims=True)
+    start = guess + (blank | ~jnp.any(blank)) * noise((width, size), dtype) * (0.1 / size**0.5)
     directions = _new_directions(start, empty[:1])
     return _Search(empty[:, 0], empty, empty, directions, jnp.bool_(True), jnp.int32(_MOST_ROUNDS))
 

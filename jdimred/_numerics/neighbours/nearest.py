@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 _TOLERANCE = 1e-3
 _MOST_DIRECT_COLUMNS = 4
 _CENTRE_ROWS = 15
+_CACHED_CELLS = 1 << 20
 
 
 class Nearest(NamedTuple):
@@ -120,8 +121,16 @@ def compare(
 
 def measured(queries: Array, rows: Array, indices: Array) -> Nearest:
     """The distances to the rows at ``indices``, from differences, so that equal rows are at 0."""
-    gaps = rows.at[indices].get(mode="clip") - queries[:, None]
-    distances = jnp.sqrt(jnp.sum(gaps**2, axis=2))
+
+    def of_query(pair: tuple[Array, Array]) -> Array:
+        return jnp.sqrt(jnp.sum((rows.at[pair[1]].get(mode="clip") - pair[0]) ** 2, axis=1))
+
+    # The gathered rows are written out, and should stay in a CPU's cache.
+    room = (
+        _CACHED_CELLS // (indices.shape[1] * rows.shape[1]) if hardware.on_cpu() else len(queries)
+    )
+    size = 1 << max(room, 1).bit_length() - 1 if room < len(queries) else len(queries)
+    distances = lax.map(of_query, (queries, indices), batch_size=size)
     return Nearest(indices, jnp.where(indices < 0, jnp.inf, distances))
 
 

@@ -1,9 +1,9 @@
-"""Affine maps of a host table, applied where it lies.
+"""Simple maps of a host table, applied where it lies.
 
 A single product or scaling costs less than handing the rows to XLA, and compiles nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,109 +11,152 @@ from scipy.sparse import issparse
 
 from jdimred._numerics import hardware
 from jdimred._runtime import placement, threads
-from jdimred._runtime.tables import sparse_rows
+from jdimred._runtime.tables import blocks, sparse_rows
 
-_BLOCK_BYTES = 1 << 20
-_LEAST_BLOCKS_FOR_LANES = 3
 _SAMPLE_ROWS = 16
 _FEW_AXES = 16
-_THREADED_PRODUCT = 1 << 18
+_FEW_CLASSES = 8
+_MANY_ROWS = 2048
 
 
 def applies_to(x: Any, model: Any) -> bool:
     """Whether ``x`` is better off here than on the device."""
-    on_host = isinstance(x, np.ndarray) and isinstance(model.status, np.ndarray)
-    return issparse(x) or (on_host and hardware.on_cpu())
+    if isinstance(x, np.ndarray):
+        return isinstance(model.status, np.ndarray) and hardware.on_cpu()
+    return issparse(x)
 
 
-def _in_blocks(
-    work: Callable[[Any, slice], Any], x: Any, width: int, products: bool = True
-) -> None:
-    """``work(rows, span)`` of each block that fits in a core's cache, side by side."""
-    if issparse(x):
+def _in_blocks(x: Any, work: Callable[[Any, slice], Any], width: int) -> None:
+    if isinstance(x, np.ndarray):
+        blocks.over(x, work, width)
+    else:
         sparse_rows.each_tile(x, work)
-        return
-    by_column = abs(x.strides[0]) < abs(x.strides[1])
-    size = max(_BLOCK_BYTES // (4 * max(x.shape[1], width)), 2048 if by_column else 16, 2 * width)
-    count = -(-len(x) // size)
-    lanes = threads.cores() if x.nbytes >= _LEAST_BLOCKS_FOR_LANES * _BLOCK_BYTES else 1
-    count = min(-(-count // lanes) * lanes, len(x))
-
-    def lane(indices: Iterator[int]) -> None:
-        with np.errstate(all="ignore"):
-            for index in indices:
-                span = slice(index * len(x) // count, (index + 1) * len(x) // count)
-                work(x[span], span)
-
-    with threads.serial_lapack(products and x.size * width >= _THREADED_PRODUCT):
-        threads.in_lanes(lane, count, lanes)
 
 
-def _projector(x: Any, centre: np.ndarray, axes: np.ndarray) -> Callable[[Any], np.ndarray]:
-    """``(rows - centre) @ axes.T``, centred after the product where that loses at most two bits."""
+def _may_centre_after(x: Any, centre: np.ndarray, axes: np.ndarray) -> bool:
+    """Whether taking the centre off after the product saves time, and loses at most two bits."""
+    if not isinstance(x, np.ndarray):
+        return True
+    if x.dtype != axes.dtype or x.nbytes <= blocks.BLOCK_BYTES // 4:
+        return False
+    if not centre.any():
+        return True
+    # With many axes the product dwarfs the centring, and with few rows this check does.
+    if len(axes) > _FEW_AXES or len(x) < _MANY_ROWS or x.nbytes < 4 * blocks.BLOCK_BYTES:
+        return False
+    with np.errstate(all="ignore"):
+        sample = np.abs((x[:: -(-len(x) // _SAMPLE_ROWS)] - centre) @ axes.T)
+        spread, rounded = np.sort(sample, axis=0)[len(sample) // 2], np.sqrt(axes**2 @ centre**2)
+    return bool(np.all(rounded <= sparse_rows.MOST_SPREADS_FROM_ZERO * spread))
+
+
+def _operands(
+    x: Any, centre: np.ndarray, axes: np.ndarray
+) -> tuple[Callable[[Any], Any], np.ndarray, np.ndarray | None]:
+    """``moved``, ``axes`` and ``shift``, if any, for scores of ``moved(rows) @ axes.T - shift``."""
     dtype = np.promote_types(placement.result_dtype(x), axes.dtype)
-    # BLAS repacks many columns whatever their order, but is quicker on a few that lie by row.
-    by_row = issparse(x) or len(axes) <= _FEW_AXES
-    columns = axes.T.astype(dtype, order="C" if by_row else "K", copy=False)
-
-    def centred_first(rows: Any) -> np.ndarray:
-        return np.subtract(rows, centre, dtype=dtype) @ columns
-
-    if not issparse(x):
-        # With many axes the product dwarfs the centring.
-        if x.dtype != dtype or x.nbytes <= _BLOCK_BYTES // 4 or len(axes) > _FEW_AXES:
-            return centred_first
-        with np.errstate(all="ignore"):
-            spread = np.median(np.abs(centred_first(x[:: -(-len(x) // _SAMPLE_ROWS)])), axis=0)
-            rounded = np.sqrt(np.einsum("kd,kd,d->k", axes, axes, centre**2))
-        if not np.all(rounded <= sparse_rows.MOST_SPREADS_FROM_ZERO * spread):
-            return centred_first
-    shift = (centre.astype(np.float64) @ columns).astype(dtype)
-
-    def centred_after(rows: Any) -> np.ndarray:
-        scores = rows @ columns
-        scores -= shift
-        return scores
-
-    return centred_after
+    axes, centre = axes.astype(dtype, copy=False), centre.astype(dtype, copy=False)
+    if not _may_centre_after(x, centre, axes):
+        return lambda rows: blocks.by_row(np.subtract, rows, centre), axes, None
+    shift = np.einsum("kd,d->k", axes, centre, dtype=float).astype(dtype) if centre.any() else None
+    return lambda rows: rows, axes, shift
 
 
 def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """``(x - centre) @ axes.T``."""
-    scores = _projector(x, centre, axes)
-    out = np.empty((x.shape[0], len(axes)), placement.result_dtype(x))
-    _in_blocks(lambda rows, span: np.copyto(out[span], scores(rows)), x, len(axes))
+    moved, axes, shift = _operands(x, centre, axes)
+    out, dense = np.empty((x.shape[0], len(axes)), placement.result_dtype(x)), not issparse(x)
+    columns = axes.T if dense else np.ascontiguousarray(axes.T)
+
+    def work(rows: Any, span: slice) -> None:
+        scores = blocks.product(moved(rows), columns, out[span]) if dense else rows @ columns
+        if shift is not None:
+            blocks.by_row(np.subtract, scores, shift, out[span])
+        elif not dense:
+            out[span] = scores
+
+    _in_blocks(x, work, len(axes))
     return out
+
+
+def small_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``a @ b``, without waking BLAS's threads, which would then spin on the cores."""
+    with threads.serial_lapack(a.size * b.shape[1] >= blocks.THREADED_PRODUCT):
+        return a @ b
+
+
+def _highest_of_few(values: np.ndarray) -> np.ndarray:
+    """``values.argmax(axis=0)``, for which NumPy would start a loop on every column."""
+    best, place = values[0].copy(), np.zeros(values.shape[1], np.int8)
+    for index in range(1, len(values)):
+        np.maximum(place, (values[index] > best) * np.int8(index), out=place)
+        np.maximum(best, values[index], out=best)
+    return place
 
 
 def highest(x: Any, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Where each row of ``(x - centre) @ axes.T + offsets`` is highest; -1 if it is not finite."""
-    scores, out = _projector(x, centre, axes), np.empty(x.shape[0], np.int32)
+    moved, axes, shift = _operands(x, centre, axes)
+    out, dense = np.empty(x.shape[0], np.intp), not issparse(x)
+    columns = axes.T if dense else np.ascontiguousarray(axes.T)
+    offsets = (offsets if shift is None else offsets - shift)[:, None]
+    few = dense and len(axes) <= _FEW_CLASSES and x.shape[0] >= _MANY_ROWS
 
     def work(rows: Any, span: slice) -> None:
-        values = scores(rows)
-        lost = ~np.isfinite(values[:, 0])
+        z = moved(rows)
+        if few and x.shape[1] < _MANY_ROWS // 8:
+            values = blocks.product(axes, z.T)
+        else:
+            values = (blocks.product(z, columns) if dense else z @ columns).T
+        finite = np.isfinite(values[0])
         values += offsets
-        out[span] = np.where(lost, -1, values.argmax(axis=1))
+        out[span] = _highest_of_few(values) if few else values.argmax(axis=0)
+        if not finite.all():
+            out[span][~finite] = -1
 
-    _in_blocks(work, x, len(axes))
+    _in_blocks(x, work, len(axes))
     return out
 
 
 def rescale(x: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """``(x - centre) / scale``."""
     out = np.empty_like(x, placement.result_dtype(x))
-    if abs(x.strides[0]) < abs(x.strides[1]) and len(x) > x.shape[1]:
-        # A data frame's cells lie by column, so its blocks are runs of columns.
-        source, target = x.T, out.T
-        centre, scale = centre[:, None], scale[:, None]
-    else:
-        source, target = x, out
+    dtype = np.promote_types(out.dtype, centre.dtype)
+    centre, scale = centre.astype(dtype, copy=False), scale.astype(dtype, copy=False)
+
+    def of_rows(rows: np.ndarray, span: slice) -> None:
+        own = out[span]
+        blocks.by_row(np.divide, blocks.by_row(np.subtract, rows, centre, own), scale, own)
+
+    def of_columns(columns: np.ndarray, span: slice) -> None:
+        own = out.T[span]
+        np.divide(np.subtract(columns, centre[span, None], own), scale[span, None], own)
+
+    blocks.over(*((x.T, of_columns) if blocks.lies_by_column(x) else (x, of_rows)))
+    return out
+
+
+def take_columns(x: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """``x[:, kept]``, for increasing indices."""
+    if blocks.lies_by_column(x):
+        return x.T[kept].T
+    out = np.empty((len(x), len(kept)), x.dtype)
 
     def work(rows: np.ndarray, span: slice) -> None:
-        own = span if centre.ndim == 2 else slice(None)
-        np.subtract(rows, centre[own], out=target[span], casting="unsafe")
-        np.divide(target[span], scale[own], out=target[span], casting="unsafe")
+        if len(kept) == x.shape[1]:
+            out[span] = rows
+        else:
+            # Only the default mode goes through a buffer.
+            rows.take(kept, 1, out[span], mode="clip")
 
-    _in_blocks(work, source, 1, products=False)
+    blocks.over(x, work)
+    return out
+
+
+def map_rows(
+    function: Callable[[Any], Any], x: np.ndarray, n_results: int, width: int
+) -> np.ndarray:
+    """A row-wise ``function`` that multiplies by ``width`` columns and gives ``n_results``."""
+    out = np.empty((len(x), n_results), placement.result_dtype(x))
+    blocks.over(x, lambda rows, span: np.copyto(out[span], function(rows)), width)
     return out

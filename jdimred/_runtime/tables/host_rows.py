@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jdimred._numerics import hardware
-from jdimred._numerics.rows import Carry, Rows, Tile, adding
 from jdimred._numerics.sampling import spread_rows
+from jdimred._numerics.tables.rows import Carry, Rows, Tile, adding
 from jdimred._runtime import buckets, calls, threads
 from jdimred._runtime.placement import ALIGNMENT, AnyArray, aligned_empty, storage_dtype
+from jdimred._runtime.tables import blocks
 
 _WINDOW_BYTES = 32 << 20
 
@@ -58,6 +59,8 @@ def is_large(x: np.ndarray) -> bool:
 def window_rows(x: np.ndarray, width: int = 0) -> int:
     """The rows in a window of ``x``, for a step that makes arrays ``width`` wide."""
     size = _full_window(x, width)
+    if len(x) <= size:
+        return 1 << (len(x).bit_length() - 1)
     # The last window is mostly repeats, which shows if there are few.
     few = hardware.on_cpu() and len(x) < 4 * size
     return max(size // 4, min(size, 1024)) if few else size
@@ -83,7 +86,7 @@ def _window(x: np.ndarray, start: int, size: int) -> Window:
             run = x.reshape(-1)[first - lead : first - lead + length + slack]
             return Window(run, np.int32(lead), shape, False)
     part = x[start : start + size]
-    if abs(x.strides[0]) < abs(x.strides[1]):
+    if blocks.lies_by_column(x):
         # A DataFrame's cells lie by column. Copy them so, and let the device transpose. Columns
         # a power of two apart would all compete for the same cache lines.
         columns = buckets.padded(part.T, (x.shape[1], size + slack))
@@ -109,6 +112,16 @@ def _add(a: Carry, b: Carry) -> Carry:
     return jax.tree.map(jnp.add, a, b)
 
 
+def _placed(arrays: Any) -> Any:
+    # On a CPU a compiled call takes host arrays several times faster than `device_put` does.
+    return arrays if hardware.on_cpu() else jax.device_put(arrays)
+
+
+@cache
+def _spread_shares(count: int) -> np.ndarray:
+    return (np.arange(count) + np.random.default_rng(0).random(count)) / count
+
+
 class HostRows(Rows):
     """`Rows` whose passes are Python loops over compiled steps.
 
@@ -118,53 +131,66 @@ class HostRows(Rows):
     """
 
     def __init__(self, x: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        self._x, self._host_labels, self._host_weights = x, labels, weights
-        self.weights, self.labels = jax.device_put((weights, labels))
+        self.x, self.host_labels, self.host_weights = x, labels, weights
         free = hardware.on_cpu() and _readable_in_place(x)
         self._keeps = free or x.size * storage_dtype(x).itemsize <= hardware.spare_memory()
         self._kept: dict[tuple[int, int], tuple[Window, Array, Array]] = {}
 
+    @cached_property
+    def weights(self) -> Array:  # type: ignore[override]
+        return jax.device_put(self.host_weights)
+
+    @cached_property
+    def labels(self) -> Array:  # type: ignore[override]
+        return jax.device_put(self.host_labels)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.host_weights)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.host_weights.dtype
+
     @property
     def n_features(self) -> int:
-        return self._x.shape[1]
+        return self.x.shape[1]
 
     @property
     def source_dtype(self) -> np.dtype:
-        return storage_dtype(self._x)
+        return storage_dtype(self.x)
 
     @property
     def n_present(self) -> ArrayLike:
-        return np.int32(np.count_nonzero(self._host_weights))
+        return np.int32(np.count_nonzero(self.host_weights[: len(self.x)] != 0))
 
     def take(self, indices: ArrayLike) -> Array:
-        chosen = self._x[np.minimum(np.asarray(indices), len(self._x) - 1)]
-        return jax.device_put(chosen.astype(self.dtype, copy=False))
+        chosen = self.x[np.minimum(np.asarray(indices), len(self.x) - 1)]
+        return _placed(chosen.astype(self.dtype, copy=False))
 
     def sample(self, count: int, key: Array | None = None) -> tuple[Array, Array]:
         indices = np.asarray(spread_rows(self.weights, count, key))
-        return self.take(indices), jax.device_put(self._host_labels[indices])
+        return self.take(indices), _placed(self.host_labels[indices])
 
     def glance(self, count: int) -> tuple[Array, Array]:
         # Drawing by weight takes several passes over the weights.
-        draws = np.random.default_rng(0).random(count)
-        indices = ((np.arange(count) + draws) * len(self._x) / count).astype(int)
-        if not self._host_weights[indices].all():
+        indices = (_spread_shares(count) * len(self.x)).astype(int)
+        if not self.host_weights[indices].all():
             return self.sample(count)
-        return self.take(indices), jax.device_put(self._host_labels[indices])
+        return self.take(indices), _placed(self.host_labels[indices])
 
     def whole(self) -> Array:
-        return jax.device_put(buckets.padded(self._x, (self.n_rows, self.n_features), self.dtype))
+        return jax.device_put(buckets.padded(self.x, (self.n_rows, self.n_features), self.dtype))
 
     def _part(self, index: int, size: int) -> tuple[Window, Array, Array]:
         if (index, size) in self._kept:
             return self._kept[index, size]
-        start = min(index * size, len(self._x) - size)
-        weights = self._host_weights[start : start + size].copy()
+        start = min(index * size, len(self.x) - size)
+        weights = self.host_weights[start : start + size].copy()
         weights[: index * size - start] = 0
-        labels = self._host_labels[start : start + size]
-        part: Any = _window(self._x, start, size), weights, labels
-        # A compiled call takes host arrays several times faster than `device_put` does.
-        part = part if hardware.on_cpu() else jax.device_put(part)
+        labels = self.host_labels[start : start + size]
+        part: Any = _window(self.x, start, size), weights, labels
+        part = _placed(part)
         if self._keeps:
             self._kept[index, size] = part
         return part
@@ -179,13 +205,13 @@ class HostRows(Rows):
         return carry
 
     def fold(self, step: Partial, carry: Carry, width: int = 0) -> Carry:
-        size = window_rows(self._x, width)
-        return self._fold(step, carry, size, range(-(-len(self._x) // size)))
+        size = window_rows(self.x, width)
+        return self._fold(step, carry, size, range(-(-len(self.x) // size)))
 
     def sum(self, term: Partial, width: int = 0) -> Any:
-        size = window_rows(self._x, width)
+        size = window_rows(self.x, width)
         # One lane's products keep the device busy while another prepares its window.
-        count, lanes = -(-len(self._x) // size), 2 if hardware.on_cpu() else 4
+        count, lanes = -(-len(self.x) // size), 2 if hardware.on_cpu() else 4
         if self._keeps and not hardware.on_cpu():
             # Transfers overlap only if all are under way before anything waits for one.
             for index in range(count):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +14,16 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 from jax.tree_util import Partial
 
-from jdimred._numerics.rows import ArrayRows, Carry, Rows, working_dtype
+from jdimred._numerics.tables.rows import ArrayRows, Carry, working_dtype
 from jdimred._runtime import calls, placement
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class ShardRows(Rows):
+class ShardRows(ArrayRows):
     """One device's rows ``x``, inside ``shard_map``. The weights and labels are those of all."""
 
-    x: Array
-    weights: Array = field()
-    labels: Array = field()
     axes: tuple[str, ...] = field(metadata={"static": True})
-    is_traced: ClassVar[bool] = True
-
-    @property
-    def n_features(self) -> int:
-        return self.x.shape[1]
-
-    @property
-    def source_dtype(self) -> np.dtype:
-        return self.x.dtype
 
     @property
     def _first(self) -> Array:

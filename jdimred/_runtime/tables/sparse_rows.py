@@ -12,8 +12,8 @@ from jax.tree_util import Partial
 from scipy import sparse
 
 from jdimred._numerics import hardware
-from jdimred._numerics.rows import Carry, Tile
-from jdimred._numerics.sparse import Centred, SparseRows, SparseTile
+from jdimred._numerics.tables.rows import Carry, Tile
+from jdimred._numerics.tables.sparse import Centred, SparseRows, SparseTile
 from jdimred._runtime import buckets, calls, placement, threads
 from jdimred._runtime.placement import FLOAT64
 

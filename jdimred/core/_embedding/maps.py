@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.rows import as_table
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.rows import as_table
 from jdimred.core._embedding import descent, pairs
 from jdimred.core._embedding.space import Space
 from jdimred.core._model import location, model, static

@@ -5,8 +5,8 @@ from jax import Array
 
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.neighbours.nearest import Nearest
-from jdimred._numerics.rows import working_dtype
 from jdimred._numerics.scales import eps, power_of_two, reciprocal
+from jdimred._numerics.tables.rows import working_dtype
 from jdimred.core._model import model, static
 
 METRICS = ("euclidean", "cosine", "precomputed")

@@ -18,9 +18,9 @@ from jdimred._numerics.control import Loop, host_loop
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.linear.cholesky import invert_small
 from jdimred._numerics.products import inner, laid_out, matmul
-from jdimred._numerics.rows import Rows, Tile
 from jdimred._numerics.sampling import noise as fixed_noise
 from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.tables.rows import Rows, Tile
 from jdimred.core._solvers import latent
 from jdimred.core._solvers.spectrum import Frame
 from jdimred.core.columns import observed

@@ -1,5 +1,6 @@
 """The two ways to the discriminant axes in a kernel's feature space: exact, and Nystroem."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,11 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import sampling
 from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.rows import Tile
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag
+from jdimred._numerics.tables.rows import Tile
 from jdimred.core import moments
-from jdimred.core._solvers import discriminant, kernels
+from jdimred.core._solvers import discriminant, kernel_matrix
 from jdimred.core._solvers.discriminant import Axes, Classes
 from jdimred.core._solvers.kernels import Kernel
 
@@ -45,9 +46,14 @@ def _probes(present: Array, dtype: DTypeLike) -> Array:
     return (jnp.arange(size) % count == jnp.arange(count)[:, None]) * sign * present
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="of_products")
 def exact(
-    kernel: Kernel, origin: Array, tile: Tile, classes: Classes, ridge: ArrayLike
+    kernel: Kernel,
+    origin: Array,
+    tile: Tile,
+    of_products: bool,
+    classes: Classes,
+    ridge: ArrayLike,
 ) -> Solution:
     """Solve in the dual, with one Cholesky factorisation of the centred kernel ``G``.
 
@@ -58,12 +64,12 @@ def exact(
     dtype, n_classes = x.dtype, classes.counts.shape[0]
     columns = cholesky.panel_spans(x.shape[0])
     present = weights != 0
-    basis, panels, status = kernels.panels(kernel, origin, tile)
+    basis, panels, status = kernel_matrix.panels(kernel, origin, tile, of_products)
 
     total = jnp.sum(weights)
     member = labels == jnp.arange(n_classes)[:, None]
     shares = member * weights * reciprocal(classes.counts)[:, None]
-    class_means = kernels.panels_times(panels, shares)
+    class_means = kernel_matrix.panels_times(panels, shares)
     row_means = matmul(classes.counts / total, class_means)
     grand_mean = matmul(row_means, weights / total)
     diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
@@ -128,4 +134,5 @@ def nystroem(
     ratios = discriminant.ratios(axes, classes)[0]
     freedom = jnp.trace(smoother) + jnp.sum(share * ratios / (1 + ratios))
     centroids = inner(gaps + residual, dual)
-    return Solution(basis, kernel_means, axes._replace(vectors=dual), centroids, share, freedom)
+    axes = axes._replace(vectors=dual, status=axes.status | features.status & Status.UNRESOLVED)
+    return Solution(basis, kernel_means, axes, centroids, share, freedom)

@@ -1,4 +1,4 @@
-"""Kernels: their default width, and their values on all pairs of rows or on landmarks."""
+"""Kernels, their default width, and the scores of new rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,15 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.tree_util import Partial
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics.linear import cholesky
-from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.rows import ArrayRows, Rows, Tile, blank
+from jdimred._numerics.products import inner, matmul, namespace, squared_lengths
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.rows import ArrayRows, Rows
 from jdimred.core import moments
 from jdimred.core._model import model, static
 from jdimred.core.moments import Moments, is_coarse
@@ -23,6 +21,12 @@ KernelFunction = Callable[[Array, Array], Array]
 NAMES = ("rbf", "poly", "linear", "precomputed")
 MOST_EXACT_ROWS = 16384
 DEFAULT_LANDMARKS = 2048
+# From here on a kernel's time is in the product, not in what is done to each value.
+MANY_COLUMNS = 256
+_MOST_ROUNDING = 1e-3
+_SAMPLE_ROWS = 64
+_WILD_DISTANCE = 10
+_WILD_VARIANCE = 50
 
 
 @model
@@ -34,11 +38,17 @@ class Kernel:
     form: str | KernelFunction = static()
     degree: int = static()
 
+    @property
+    def is_named(self) -> bool:
+        return self.form in ("rbf", "poly", "linear")
+
     def prepare(self, x: Array, origin: Array) -> Array:
         """Move rows to where their products neither cancel nor overflow."""
-        if self.form in ("rbf", "poly", "linear"):
-            return (x - origin) * root(self.gamma)
-        return x
+        if not self.is_named:
+            return x
+        moved = x - origin
+        moved *= root(self.gamma)
+        return moved
 
     def __call__(self, a: Array, b: Array) -> Array:
         """The (n, m) kernel between the rows of ``a`` and of ``b``."""
@@ -50,13 +60,33 @@ class Kernel:
                     f"for {a.shape} and {b.shape} it gave {values.shape}."
                 )
             return values.astype(a.dtype)
-        products = inner(a, b)
+        lengths = (squared_lengths(a), squared_lengths(b)) if self.form == "rbf" else ()
+        return self.of_products(inner(a, b), *lengths)
+
+    def of_products(self, products: Array, *lengths: Array) -> Array:
+        """A named kernel, from the products of two tables' rows and their squared lengths."""
         if self.form == "linear":
             return products
         if self.form == "poly":
             return (products + self.coef0) ** self.degree
-        exponent = 2 * products - jnp.sum(a**2, axis=1)[:, None] - jnp.sum(b**2, axis=1)
-        return jnp.exp(jnp.where(exponent > 0, 0, exponent))
+        xp = namespace(products)
+        # A far row is like no other. Its products may even have overflowed.
+        left, right = (xp.where(_is_far(own), xp.inf, own) for own in lengths)
+        exponent = 2 * xp.minimum(products, 1 / eps(products.dtype) ** 2)
+        # In NumPy these steps share one array.
+        exponent -= left[:, None]
+        exponent -= right
+        return xp.exp(xp.where(exponent > 0, 0, exponent))
+
+    def precision_flag(self, lengths: Array) -> Array:
+        """The flag that prepared rows of these squared lengths lose digits of their kernel."""
+        lossy = lengths * eps(lengths.dtype) > _MOST_ROUNDING
+        return flag(lossy & (self.form == "rbf"), Status.UNRESOLVED)
+
+
+def _is_far(lengths: Array) -> Array:
+    """Which rows are too far out to compare. float32 tries longer, as a refit can follow."""
+    return lengths * eps(lengths.dtype) > (_MOST_ROUNDING if lengths.dtype.itemsize > 4 else 0.25)
 
 
 def plan(
@@ -79,25 +109,54 @@ def plan(
     return ArrayRows(jnp.where(rows.weights != 0, rows.whole(), 0), rows.weights, rows.labels), None
 
 
-@partial(jax.jit, static_argnames=("form", "degree"))
+def _ordinary(sample: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
+    """The mean and total variance, or those of a sample's ordinary rows if wild ones dominate."""
+
+    def squares_from(point: Array) -> Array:
+        return squared_lengths(sample - point)
+
+    middle = jnp.argsort(squares_from(mean))[len(sample) // 2]
+    squares = lax.stop_gradient(squares_from(sample[middle]))
+    ordinary = squares <= _WILD_DISTANCE * jnp.sort(squares)[len(sample) * 4 // 5]
+    shares = ordinary.astype(sample.dtype) / jnp.sum(ordinary, dtype=sample.dtype)
+    offsets = jnp.where(ordinary[:, None], sample - sample[middle], 0)
+    step = matmul(shares, offsets)
+    own = matmul(shares, squared_lengths(offsets - step))
+    wild = (own > 0) & (variance > _WILD_VARIANCE * own)
+    return jnp.where(wild, sample[middle] + step, mean), jnp.where(wild, own, variance)
+
+
 def configure(
+    rows: Rows, form: str | KernelFunction, gamma: ArrayLike | None, degree: int, coef0: ArrayLike
+) -> tuple[Moments, Kernel, Array, Array]:
+    """The moments of the columns, the kernel, the origin to measure from, and the status."""
+    columns = moments.accumulate(rows, diagonal=True)
+    sample = rows.glance(_SAMPLE_ROWS)[0] if form == "rbf" else None
+    kernel, origin, status = _configure(columns, sample, form, gamma, degree, coef0)
+    return columns, kernel, origin, status
+
+
+@partial(jax.jit, static_argnames=("form", "degree"))
+def _configure(
     columns: Moments,
+    sample: Array | None,
     form: str | KernelFunction,
     gamma: ArrayLike | None,
     degree: int,
     coef0: ArrayLike,
 ) -> tuple[Kernel, Array, Array]:
-    """The kernel for data with these moments, the origin to measure from, and the status.
+    """``gamma`` defaults to one over the mean squared distance of the rows from the origin.
 
-    ``gamma`` defaults to one over the mean squared distance of the rows from that origin,
-    which is their mean unless the kernel is changed by a shift.
+    That is their mean, unless the kernel is changed by a shift.
     """
     dtype, mean = columns.unit.dtype, columns.means[0]
     spread = columns.spread(columns.counts[0])
     origin = mean if form in ("rbf", "linear") else jnp.zeros_like(mean)
     status = columns.status
+    size = jnp.sum(spread**2 + (mean - origin) ** 2)
+    if sample is not None:
+        origin, size = _ordinary(sample, origin, size)
     if gamma is None:
-        size = jnp.sum(spread**2 + (mean - origin) ** 2)
         gamma = jnp.where(size > 0, reciprocal(size), 1)
         if form in ("rbf", "poly", "linear"):
             lost = (size == jnp.inf) | ((size == 0) & jnp.any(spread > 0))
@@ -113,78 +172,14 @@ def configure(
     return Kernel(gamma, coef0, form, degree), origin, status
 
 
-def features(kernel: Kernel, origin: Array, basis: Array, x: Array, weights: Array) -> Array:
-    """The kernel between weighted rows and prepared ``basis`` rows."""
-    return blank(kernel(kernel.prepare(blank(x, weights), origin), basis), weights)
-
-
 def scores(fitted: Any, tile: Array, count: int | None = None) -> Array:
     """``(kernel(tile, basis) - kernel_means) @ dual_coef``, on a model's first ``count`` axes."""
-    values = tile = tile.astype(jnp.result_type(tile, fitted.dual_coef))
+    xp = namespace(tile, fitted.dual_coef)
+    values = tile = xp.asarray(tile, xp.result_type(tile, fitted.dual_coef))
     if fitted.kernel.form != "precomputed":
         prepared = fitted.kernel.prepare(tile, fitted.origin)
-        values = fitted.kernel(prepared, fitted.basis.astype(tile.dtype))
+        values = fitted.kernel(prepared, xp.asarray(fitted.basis, tile.dtype))
     # An infinite cell can give a finite kernel, which must not pass for a result.
-    finite = jnp.all(jnp.isfinite(tile), axis=1, keepdims=True)
+    finite = xp.all(xp.isfinite(tile), axis=1, keepdims=True)
     z = inner(values - fitted.kernel_means, fitted.dual_coef[:, :count].T)
-    return jnp.where(finite, z, jnp.nan)
-
-
-def panels(kernel: Kernel, origin: Array, tile: Tile) -> tuple[Array, list[Array], Array]:
-    """The prepared rows, the lower panels of their kernel matrix, and its status."""
-    x, present, columns = tile.x, tile.weights != 0, cholesky.panel_spans(len(tile.x))
-    if kernel.form == "precomputed":
-        x = jnp.where(present & present[:, None], x, 0)
-        asymmetric = jnp.abs(x - x.T) > eps(jnp.float32) ** 0.5 * jnp.max(jnp.abs(x))
-        status = flag(asymmetric, Status.NOT_POSITIVE_DEFINITE)
-        return x[:, :0], [x[span.start :, span] for span in columns], status
-    basis = jnp.where(present[:, None], kernel.prepare(blank(x, tile.weights), origin), 0)
-    return basis, [kernel(basis[span.start :], basis[span]) for span in columns], jnp.int32(0)
-
-
-def panels_times(lower: list[Array], rows: Array) -> Array:
-    """``rows @ K`` for the symmetric K whose lower panels these are."""
-    product = jnp.zeros_like(rows)
-    for span, panel in zip(cholesky.panel_spans(rows.shape[1]), lower, strict=True):
-        mirrored = inner(rows[:, span], panel)[:, span.stop - span.start :]
-        product = product.at[:, span].add(matmul(rows[:, span.start :], panel))
-        product = product.at[:, span.stop :].add(mirrored)
-    return product
-
-
-@jax.jit
-def _survey(
-    kernel: Kernel, origin: Array, landmarks: Array, labels: Array, pivots: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The basis, its own kernel, and class centres and units of the features, read from it.
-
-    The landmarks are a fair sample, so the kernel of all rows is evaluated only once.
-    """
-    basis = kernel.prepare(landmarks, origin)
-    own = kernel(basis, basis)
-    pivots = kernel(kernel.prepare(pivots, origin), basis)
-    centres, unit = moments.locate_by_sample(own, labels, pivots)
-    return basis, own, centres, unit
-
-
-def _feature_term(features: Partial, centres: Array, unit: Array, tile: Tile) -> object:
-    return moments.full_term(centres, unit, tile._replace(x=features(tile.x, tile.weights)))
-
-
-def summarise(
-    kernel: Kernel,
-    origin: Array,
-    rows: Rows,
-    landmarks: tuple[Array, Array],
-    first: Array,
-    counts: Array,
-    status: Array,
-) -> tuple[Array, Array, Moments]:
-    """The prepared landmarks, their own kernel, and the moments of the rows' kernel with them.
-
-    ``first`` and ``counts`` are each class's first row and total weight.
-    """
-    basis, own, centres, unit = _survey(kernel, origin, *landmarks, rows.take(first))
-    values = Partial(features, kernel, origin, basis)
-    sums = rows.sum(Partial(_feature_term, values, centres, unit), width=basis.shape[0])
-    return basis, own, moments.from_sums(counts, centres, unit, sums, status, rows.data_eps)
+    return xp.where(finite, z, xp.nan)

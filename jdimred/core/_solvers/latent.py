@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jdimred._numerics.linear.cholesky import invert_small
-from jdimred._numerics.products import inner, matmul
+from jdimred._numerics.products import inner, matmul, namespace
 
 
 class Posterior(NamedTuple):
@@ -34,6 +35,15 @@ def posterior(
     )
     scores = jnp.sum(inverse * matmul(z, weighted)[:, None, :], axis=2)
     return Posterior(scores, inverse, log_determinant)
+
+
+def score_weights(loadings: Array, noise: Array, prior: float) -> Array:
+    """The rows (k, d) whose products with a complete ``z`` are its `posterior` scores."""
+    weighted = loadings.T / noise
+    identity = np.eye(len(weighted), dtype=weighted.dtype)
+    information = matmul(weighted, loadings) + prior * identity
+    on_host = namespace(information) is np
+    return matmul(np.linalg.inv(information) if on_host else invert_small(information)[0], weighted)
 
 
 def log_likelihood(

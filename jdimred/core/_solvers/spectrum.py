@@ -1,7 +1,7 @@
 """Four ways to the leading eigenpairs of the scatter of centred, scaled rows."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jdimred._numerics.control import host_loop
 from jdimred._numerics.eigen import Eigenpairs
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import gram, inner, laid_out, matmul
-from jdimred._numerics.rows import Rows, Tile, blank
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.sparse import Centred, SparseRows
+from jdimred._numerics.scales import eps, reciprocal, resolution, root
 from jdimred._numerics.status import Status, flag
+from jdimred._numerics.tables.direct import DirectRows, Products
+from jdimred._numerics.tables.rows import Rows, Tile, blank
+from jdimred._numerics.tables.sparse import Centred, SparseRows
 from jdimred.core.moments import Moments, deviations
 
 SOLVERS = ("covariance", "gram", "krylov", "svd")
@@ -48,9 +49,14 @@ class Frame(NamedTuple):
         """Rows whose cross-product is the weighted scatter."""
         return self.apply(tile) * root(tile.weights)[:, None]
 
-    def implicit(self, rows: SparseRows) -> Centred:
-        """`weighted`, for all of a sparse table."""
-        return rows.centred(self.centre, self.drift * self.unit, self.factor / self.unit)
+    def implicit(self, rows: SparseRows | DirectRows) -> Any:
+        """`weighted`, for all rows, as `jdimred._numerics.tables.direct.Products`."""
+        return rows.centred(self.centre, *_in_data_units(self))
+
+
+@jax.jit
+def _in_data_units(frame: Frame) -> tuple[Array, Array]:
+    return frame.drift * frame.unit, frame.factor / frame.unit
 
 
 def count_axes(n_components: int | None, most: int) -> int:
@@ -69,6 +75,13 @@ def within_fraction(values: Array, total: Array, fraction: ArrayLike) -> tuple[A
     fraction = jnp.asarray(fraction, values.dtype)
     bad = flag(~((fraction > 0) & (fraction <= 1)), Status.BAD_SETTING)
     return jnp.cumsum(values) - values < fraction * total, bad
+
+
+def limits(values: Array, by_svd: bool, data_eps: float) -> tuple[Array, Array]:
+    """The values below which a solver gives noise, and below which it gives too few digits."""
+    power = 2 if by_svd else 1
+    shares = 16 * eps(values.dtype), resolution(values.dtype, data_eps)
+    return shares[0] ** power * values[0], shares[1] ** power * values[0]
 
 
 def choose_solver(n_rows: int, n_features: int, count: int, sparse: bool = False) -> str:
@@ -112,7 +125,7 @@ def _squares_term(frame: Frame, axes: Array, tile: Tile) -> Array:
 
 def squares_along(rows: Rows, frame: Frame, axes: Array) -> Array:
     """The weighted sum of the squared scores on each axis."""
-    if isinstance(rows, SparseRows):
+    if isinstance(rows, SparseRows | DirectRows):
         return frame.implicit(rows).squares_along(axes)
     return rows.sum(Partial(_squares_term, frame, axes))
 
@@ -131,9 +144,15 @@ def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
 
 
 @partial(jax.jit, static_argnames="count")
-def _by_sparse_gram(z: Centred, count: int) -> Eigenpairs:
-    found = eigen.leading_eigenpairs(z.gram(), min(count, z.shape[0]))
-    values, left = (jnp.zeros((count, *v.shape[1:]), v.dtype).at[: len(v)].set(v) for v in found)
+def _left_pairs(square: Array, count: int) -> Eigenpairs:
+    found = eigen.leading_eigenpairs(square, min(count, len(square)))
+    return Eigenpairs(
+        *(jnp.zeros((count, *v.shape[1:]), v.dtype).at[: len(v)].set(v) for v in found)
+    )
+
+
+def _by_own_gram(z: Products, count: int) -> Eigenpairs:
+    values, left = _left_pairs(z.gram(), count)
     return _normalised(values, z.combine(left))
 
 
@@ -158,7 +177,7 @@ def _singular_pairs(matrix: Array, count: int) -> Eigenpairs:
 
 def _by_svd(rows: Rows, frame: Frame, count: int) -> Eigenpairs:
     if rows.n_rows < rows.n_features:
-        matrix = frame.weighted(Tile(rows.whole(), rows.weights, rows.labels))
+        matrix = frame.weighted(rows.as_tile())
     else:
         empty = jnp.zeros((rows.n_features, rows.n_features), rows.dtype)
         matrix = rows.fold(Partial(_absorb, frame), empty)
@@ -183,8 +202,8 @@ def from_rows(
 ) -> tuple[Eigenpairs, Array | bool]:
     """Eigenpairs by a solver that reads the rows, and whether it failed to converge."""
     tol = jnp.asarray(4 * eps(rows.dtype) ** 0.5 if tol is None else tol, rows.dtype)
-    if isinstance(rows, SparseRows) and solver == "gram":
-        return _by_sparse_gram(frame.implicit(rows), count), False
+    if isinstance(rows, SparseRows | DirectRows) and solver == "gram":
+        return _by_own_gram(frame.implicit(rows), count), False
     if isinstance(rows, SparseRows) and solver == "krylov":
         return _by_sparse_krylov(frame.implicit(rows), count, tol)
     traced = rows.is_traced
@@ -193,12 +212,13 @@ def from_rows(
         rows, frame, tol = lax.stop_gradient((rows, frame, tol))
     unfinished: Array | bool = False
     if solver == "gram":
-        pairs = _by_gram(frame, Tile(rows.whole(), rows.weights, rows.labels), count)
+        pairs = _by_gram(frame, rows.as_tile(), count)
     elif solver == "svd":
         pairs = _by_svd(rows, frame, count)
     else:
+        direct = frame.implicit(rows) if isinstance(rows, DirectRows) else None
         pairs, unfinished = eigen.krylov_eigenpairs(
-            partial(_scatter_times, rows, frame),
+            direct.scatter_times if direct else partial(_scatter_times, rows, frame),
             _guess(rows, frame, eigen.krylov_block_size(count)),
             count,
             tol,

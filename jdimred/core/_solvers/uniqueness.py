@@ -18,7 +18,7 @@ from jdimred._numerics import descent, eigen
 from jdimred._numerics.eigen import Eigenpairs
 from jdimred._numerics.linear import cholesky, lapack
 from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
-from jdimred._numerics.products import inner, matmul, with_diagonal
+from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred.core._solvers.within_class import times
 
@@ -59,6 +59,11 @@ class Profile(NamedTuple):
     def is_small(self) -> bool:
         return self.size <= MOST_COLUMNS_FOR_NEWTON
 
+    @property
+    def _most_for_gram(self) -> int:
+        """Up to this many wide rows, their products cost less than a Krylov search."""
+        return min(self.size // 4, 384)
+
     def _scaling(self, psi: Array) -> tuple[Array, Array]:
         return (psi**-0.5, 0 * psi) if self.likelihood else (jnp.ones_like(psi), 1 - psi)
 
@@ -71,7 +76,10 @@ class Profile(NamedTuple):
         norm, lift = self._scaling(psi)
         if self.is_small:
             return eigen.all_eigenpairs(self.correlations * norm * norm[:, None] + jnp.diag(lift))
-
+        if self.likelihood and self.n_factors < len(self.correlations) <= self._most_for_gram:
+            scaled = self.correlations * norm
+            values, left = eigen.leading_eigenpairs(gram(scaled), self.n_factors)
+            return Eigenpairs(values, matmul(left * reciprocal(root(values))[:, None], scaled))
         operator = Partial(_scaled_times, self.correlations, norm, lift)
         guess = jnp.pad(
             guess, ((0, eigen.krylov_block_size(self.n_factors) - self.n_factors), (0, 0))
@@ -89,6 +97,10 @@ class Profile(NamedTuple):
         if self.likelihood:
             whole, explained = jnp.sum(1 / psi + jnp.log(psi)), excess - jnp.log1p(excess)
             gradient = 1 - 1 / psi + common
+            if len(pairs.values) == self.size:
+                # The same from the other eigenpairs, where a small uniqueness cancels no digits.
+                used = (jnp.arange(self.size) < self.n_factors) & (pairs.values > 1)
+                gradient = matmul(jnp.where(used, 0, 1 - pairs.values), pairs.vectors**2)
         else:
             whole, explained = jnp.sum((1 - psi) ** 2) / 2, excess**2 / 2
             gradient = psi * (psi - 1 + common)

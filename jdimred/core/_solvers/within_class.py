@@ -18,7 +18,7 @@ from jdimred._numerics.linear import cholesky
 from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
 from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.sparse import Centred
+from jdimred._numerics.tables.sparse import Centred
 
 ROWS_PER_COLUMN = 3
 _MOST_SPARSE_COLUMNS = 4096

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.rows import as_table, map_rows
 from jdimred._numerics.status import Status, flag, is_fatal, spoil
+from jdimred._numerics.tables.rows import as_table, map_rows
 from jdimred.core._model import model, static
 from jdimred.core._targets import rows_with_target
 from jdimred.core.forest import _bins, _out_of_bag, _stages

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics.rows import map_rows
 from jdimred._numerics.scales import power_of_two
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.rows import map_rows
 from jdimred.core.forest._lists import DROPPED, NOWHERE, indices, take, where_true
 from jdimred.core.moments import census
 

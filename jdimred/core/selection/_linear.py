@@ -16,13 +16,16 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.products import matmul
-from jdimred._numerics.rows import ArrayRows, Rows, Tile
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile
 from jdimred.core import moments
 from jdimred.core._solvers import discriminant
 from jdimred.core._targets import rows_with_target
 from jdimred.core.moments import Moments
+
+# Accuracies this close differ only by rounding.
+TIE = 2e-7
 
 
 class Linear(NamedTuple):
@@ -127,9 +130,16 @@ def loss_of_certainty(dtype: DTypeLike) -> float:
     return -math.log(eps(dtype))
 
 
+def by_log_loss(problem: Linear) -> Linear:
+    greatest = jnp.full_like(
+        problem.status, loss_of_certainty(problem.scale.dtype), problem.scale.dtype
+    )
+    return problem._replace(greatest_loss=greatest)
+
+
 def pose_rows(train: Rows, n_classes: int | None, log_loss: bool, **settings: Any) -> Linear:
-    settings["greatest_loss"] = loss_of_certainty(train.dtype) if log_loss else None
-    return pose(moments.accumulate(train, n_classes or 1), None, n_classes, **settings)
+    problem = pose(moments.accumulate(train, n_classes or 1), None, n_classes, **settings)
+    return by_log_loss(problem) if log_loss and n_classes else problem
 
 
 def table(

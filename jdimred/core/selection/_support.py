@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics.rows import as_table
 from jdimred._numerics.status import is_fatal
+from jdimred._numerics.tables.rows import as_table
 
 
 class Selection(Protocol):

@@ -20,8 +20,8 @@ from jax.tree_util import Partial
 from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import inner, laid_out, matmul
-from jdimred._numerics.rows import Rows, Tile
 from jdimred._numerics.scales import eps, reciprocal
+from jdimred._numerics.tables.rows import Rows, Tile
 from jdimred.core.selection import _linear
 from jdimred.core.selection._linear import Linear
 

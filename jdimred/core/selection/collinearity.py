@@ -15,9 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import cholesky, lapack
 from jdimred._numerics.products import with_diagonal
-from jdimred._numerics.rows import Rows, as_rows
 from jdimred._numerics.scales import resolution
 from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, as_rows
 from jdimred.core import correlation
 from jdimred.core._model import model, static
 from jdimred.core.moments import Moments, accumulate

@@ -15,8 +15,8 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.products import inner
-from jdimred._numerics.rows import ArrayRows, Rows, Tile
 from jdimred._numerics.status import is_fatal
+from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile
 from jdimred.core.selection import _linear, _path, _updates
 from jdimred.core.selection._linear import BY_FOLD, Linear
 from jdimred.core.selection._path import SearchModel

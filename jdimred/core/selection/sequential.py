@@ -1,7 +1,8 @@
 """Add, or take out, the column that leaves the best cross-validated score, one at a time.
 
 The model is LDA, scored by accuracy, or least squares, scored by R². All candidates of a step
-are scored at once, and the scores are those that refitting would give.
+are scored at once, and the scores are those that refitting would give. Where columns tie at an
+accuracy no better than naming the largest class, the log loss decides between them.
 """
 
 from functools import partial
@@ -12,9 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jdimred._numerics.control import rarely
 from jdimred._numerics.status import Status, flag, unless_fatal
+from jdimred.core import moments
 from jdimred.core.selection import _linear, _path, _updates
-from jdimred.core.selection._linear import BY_FOLD
+from jdimred.core.selection._linear import BY_FOLD, TIE
 from jdimred.core.selection._path import SearchModel
 from jdimred.core.selection._support import check_count
 from jdimred.core.selection._support import transform as transform
@@ -96,10 +99,24 @@ def fit(
         moved = _updates.with_column(problem, state, None, place, column)
         return moved, _updates.is_unresolved(problem, state)
 
+    held_out = jax.vmap(lambda own: moments.census(own, rows.labels, n_classes or 1)[0])(
+        test.weights
+    )
+    chance = jnp.mean(jnp.max(held_out, axis=1) / jnp.sum(held_out, axis=1))
+
+    def likeliest(states: Any, means: Array) -> Array:
+        logs = jnp.mean(scores(_linear.by_log_loss(problems), states, test)[1], axis=0)
+        return lax.argmax(jnp.where(means >= jnp.max(means) - TIE, logs, -jnp.inf), 0, jnp.int32)
+
     def step(carry: tuple[Any, Array], place: Array) -> tuple[tuple[Any, Array], tuple[Array, ...]]:
         states, untouched = carry
         by_fold = scores(problems, states, test)[1][:, :size]
-        column = lax.argmax(jnp.where(untouched, jnp.mean(by_fold, 0), -jnp.inf), 0, jnp.int32)
+        means = jnp.where(untouched, jnp.mean(by_fold, 0), -jnp.inf)
+        column = lax.argmax(means, 0, jnp.int32)
+        if n_classes and not log_loss:
+            column = rarely(
+                means[column] <= chance + TIE, partial(likeliest, states, means), column
+            )
         states, unresolved = move(problems, states, place, column)
         return (states, untouched.at[column].set(False)), (column, by_fold[:, column], unresolved)
 

@@ -13,9 +13,9 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.products import matmul
-from jdimred._numerics.rows import Rows, Tile
 from jdimred._numerics.scales import reciprocal, root
 from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, Tile
 from jdimred.core import moments
 from jdimred.core._model import model, static
 from jdimred.core._targets import rows_with_target

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.rows import Rows, as_rows
 from jdimred._numerics.scales import reciprocal
 from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
+from jdimred._numerics.tables.rows import Rows, as_rows
 from jdimred.core import columns, moments
 from jdimred.core._model import model, static
 from jdimred.core.columns import Columns

@@ -18,7 +18,7 @@ from jdimred._runtime import buckets, memory, placement, single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.single import Dataset, Job
-from jdimred._runtime.tables import host_maps
+from jdimred._runtime.tables import blocks, host_maps
 from jdimred.core import FATAL, Status
 from jdimred.estimators._support import inputs, messages
 
@@ -35,10 +35,14 @@ class Schema:
 
 def column_names(value: Any) -> np.ndarray | None:
     """A data frame's column names, if they are text."""
-    names = list(getattr(value, "columns", ()))
-    if names and all(isinstance(name, str) for name in names):
-        return np.asarray(names, object)
-    return None
+    if not hasattr(value, "columns"):
+        return None
+    names = np.array(value.columns, object)
+    return (
+        names
+        if names.ndim == 1 and len(names) and all(isinstance(name, str) for name in names)
+        else None
+    )
 
 
 def _is_fitted_name(name: str) -> bool:
@@ -47,8 +51,11 @@ def _is_fitted_name(name: str) -> bool:
 
 def looks_wrong(result: AnyArray) -> bool:
     """Whether a result may come from input that is not finite; cheaper than scanning that."""
+    is_real = result.dtype.kind == "f"
+    if isinstance(result, np.ndarray):
+        return not blocks.all_finite(result) if is_real else bool(result.min() < 0)
     with placement.precision(result.dtype), np.errstate(all="ignore"):
-        return not np.isfinite(result.sum()) if result.dtype.kind == "f" else bool(result.min() < 0)
+        return not np.isfinite(result.sum()) if is_real else bool(result.min() < 0)
 
 
 def unusable_rows(x: AnyArray, result: AnyArray, names: Any, gaps: str | None) -> str | None:
@@ -114,7 +121,8 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
         """A costlier job that may clear this status, if there is one."""
-        if status & Status.UNRESOLVED and dtype == FLOAT32 and hardware.has_float64():
+        inexact = status & (Status.UNRESOLVED | Status.NOT_CONVERGED)
+        if inexact and dtype == FLOAT32 and hardware.has_float64():
             return job.having(dtype=FLOAT64)
         return None
 
@@ -232,13 +240,15 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _projection(self, function: Callable[..., Any], model: Any) -> Any:
         """The centre and axes of a model on the host, if ``function`` is a projection."""
         if function is self._core.transform and hasattr(self._core, "projection"):
-            return self._core.projection(model)
+            return None if getattr(model, "allows_gaps", False) else self._core.projection(model)
         return None
 
     def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
         """``function`` of a host table, if it is simple enough to need no compiled program."""
         projection = self._projection(function, model)
-        return None if projection is None else host_maps.project(table, *projection)
+        if projection is None:
+            return None
+        return host_maps.project(table, projection[0], projection[1][: self._n_features_out])
 
     def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
         if not inverse and host_maps.applies_to(table, self.model_):
@@ -251,7 +261,11 @@ class Estimator(TransformerMixin, BaseEstimator):
         """The table of ``X``, if it has the columns that were fitted."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        if not inverse and (hasattr(self, "feature_names_in_") or hasattr(X, "columns")):
+        fitted: Any = vars(self).get("feature_names_in_")
+        given = column_names(X)
+        named = fitted is not None or hasattr(X, "columns")
+        if not inverse and named and (given is None or not np.array_equal(given, fitted)):
+            # For scikit-learn's own warning or message.
             validate_data(self, X, reset=False, skip_check_array=True)
         x = inputs.table(X, self._reads_sparse and not inverse)
         expected = self._n_features_out if inverse else self.n_features_in_
@@ -271,6 +285,8 @@ class Estimator(TransformerMixin, BaseEstimator):
             return result
         if looks_wrong(result) and (reason := unusable_rows(x, result, names, self._gaps())):
             raise ValueError(reason)
+        if isinstance(X, np.ndarray):
+            return result
         if hasattr(X, "nse"):
             with placement.precision(result.dtype):
                 return jax.device_put(result, X.data.sharding)

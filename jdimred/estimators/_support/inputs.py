@@ -42,6 +42,11 @@ def _text_columns(frame: Any) -> list[str]:
     return [str(frame.columns[at]) for at in doubtful if not is_numeric(frame.iloc[:, at])]
 
 
+def _has_one_real_dtype(frame: Any) -> bool:
+    dtypes = set(frame.dtypes.tolist())
+    return len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind == "f" for d in dtypes)
+
+
 def is_sparse(value: Any) -> bool:
     """Whether this is one of SciPy's sparse matrices, or JAX's BCOO or BCSR."""
     return sparse.issparse(value) or hasattr(value, "nse")
@@ -78,6 +83,10 @@ def table(value: Any, may_be_sparse: bool = False) -> AnyArray:
 
     A sparse one stays so, unless it is smaller than a tile.
     """
+    if hasattr(value, "iloc") and value.ndim == 2 and _has_one_real_dtype(value):
+        value = value.to_numpy()
+    if type(value) is np.ndarray and value.ndim == 2 and value.size and is_real(value):
+        return value
     if is_sparse(value):
         if not may_be_sparse:
             raise TypeError(

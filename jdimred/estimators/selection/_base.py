@@ -13,6 +13,7 @@ from sklearn.utils import get_tags
 from jdimred._runtime import placement
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset
+from jdimred._runtime.tables import host_maps
 from jdimred.core import selection
 from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
@@ -81,9 +82,11 @@ class Selector(SelectorMixin, Estimator):
     def transform(self, X: Any) -> Any:
         """The kept columns of ``X`` (n, d), in their order."""
         table = self._checked(X, inverse=False)
-        if not isinstance(table, jax.core.Tracer):
+        if not isinstance(table, jax.core.Tracer) and looks_wrong(table):
             gaps = None if get_tags(self).input_tags.allow_nan else ""
             require_finite(table, None, getattr(self, "feature_names_in_", None), gaps)
+        if table is X and isinstance(X, np.ndarray) and self._n_features_out:
+            return host_maps.take_columns(X, np.asarray(self.model_.support).nonzero()[0])
         given = inputs.sparse_table(X) if hasattr(X, "nse") else inputs.as_array(X)
         if not isinstance(given, jax.Array):
             with config_context(assume_finite=True):

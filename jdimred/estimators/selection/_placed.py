@@ -12,11 +12,12 @@ import numpy as np
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from jdimred._numerics import hardware
-from jdimred._numerics.rows import ArrayRows, Rows
+from jdimred._numerics.tables.rows import ArrayRows, Rows
 from jdimred._runtime import buckets, calls, memory, placement, single, threads
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.single import Dataset
+from jdimred._runtime.tables import blas_rows
 from jdimred._runtime.tables.host_rows import HostRows, is_large
 from jdimred.core import FATAL, moments
 from jdimred.core.moments import Moments
@@ -82,7 +83,7 @@ class Placed:
         labels = buckets.padded(self.task.problem.codes[chosen], (size,), np.dtype(np.int32))
         weights = buckets.padded(self.task.problem.weights[chosen], (size,), self.dtype)
         if in_windows:
-            return HostRows(x, labels, weights)
+            return blas_rows.rows_of(x, labels, weights)
         return jax.device_put(ArrayRows(buckets.padded(x, (size, x.shape[1])), weights, labels))  # type: ignore[arg-type]
 
     def copy_of(self, chosen: np.ndarray, room: int) -> Rows:
@@ -99,7 +100,7 @@ class Placed:
         np.add.at(weights, chosen, self.task.problem.weights[chosen])
         if isinstance(whole, ArrayRows):
             return replace(whole, weights=jax.device_put(weights))
-        return HostRows(self.x, np.asarray(whole.labels), weights)
+        return blas_rows.rows_of(self.x, np.asarray(whole.labels), weights)
 
     def require_room(self, count: int) -> None:
         """Refuse a table for which ``count`` inverses cannot be held."""

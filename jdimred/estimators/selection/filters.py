@@ -77,8 +77,9 @@ class VarianceThreshold(Selector):
     def _cautions(self, model: Any, data: Dataset, names: Any) -> list[messages.Caution]:
         found, variances = super()._cautions(model, data, names), np.asarray(model.variances)
         varying = variances[variances > 0]
-        equal = len(varying) > 1 and np.allclose(varying, varying[0], rtol=1e-4, atol=0)
-        if self.threshold > 0 and equal and np.isclose(varying[0], 1, rtol=2 / data.x.shape[0]):
+        compared = self.threshold > 0 and len(varying) > 1
+        equal = compared and np.allclose(varying, varying[0], rtol=1e-4, atol=0)
+        if equal and np.isclose(varying[0], 1, rtol=2 / data.x.shape[0]):
             found.append((UserWarning, f"{_STANDARDISED} Apply this selector before the scaler."))
         return found
 

@@ -21,7 +21,6 @@ from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators.selection._base import SupervisedSelector, centred_target, how_many
 
-_MOST_LANES = 8
 _CHEAP_CELLS = 1 << 18
 
 
@@ -59,15 +58,17 @@ def _measured(table: _bins.Table, key: np.ndarray, n_estimators: int, **settings
     """What `_stages.summary` gives. Batches run side by side, and their trees are let go."""
     count, size = _stages.batching(n_estimators, len(table.bins), settings["n_classes"])
     settings |= {"size": size, "n_estimators": np.array(n_estimators, np.int32)}
-    effort = calls.effort_for(len(table.bins) * n_estimators // 4)
-    lanes = min(threads.cores(), _MOST_LANES, count) if hardware.on_cpu() else 1
+    draws = len(table.bins) * n_estimators
+    # Unoptimised, these loops run three times slower, which only a handful of trees can afford.
+    effort = calls.effort_for(max(draws // 4, min(draws, 1 << 16)))
+    lanes = min(threads.cores(), count) if hardware.on_cpu() else 1
     by_batch: list[Any] = [None] * count
     caller = threading.current_thread()
 
     def work(numbers: Iterator[int]) -> Any:
         total = _stages.Tally(np.float32(0), np.int32(0))  # type: ignore[arg-type]
-        draws = threading.current_thread() is caller
-        for number in tracked(numbers, -(-count // lanes), "Trees") if draws else numbers:
+        reports = threading.current_thread() is caller
+        for number in tracked(numbers, -(-count // lanes), "Trees") if reports else numbers:
             arguments = table, key, np.int32(number)
             found = calls.call(_without_trees, *arguments, settings=settings, effort=effort)
             by_batch[number], tally = placement.to_host(found)

@@ -1,6 +1,7 @@
 """The `SequentialFeatureSelector` estimator."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.progress import tracked
 from jdimred._runtime.single import Dataset
 from jdimred.core import folds as core_folds
-from jdimred.core.selection import _updates
+from jdimred.core.selection import _linear, _updates
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.problem import Folds
 from jdimred.estimators.selection._base import Kept, how_many
@@ -81,13 +82,16 @@ class _Folded:
             return False
         return any(self._each(lambda i: _updates.is_unresolved(self.problems[i], self.states[i])))
 
-    def scores(self, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def scores(
+        self, candidates: np.ndarray, log_loss: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The scores (folds,) of the subset, and those (candidates, folds) of each step from it."""
-        found = self._each(
-            lambda i: self.placed.run(
-                _updates.totals, self.problems[i], self.states[i], self.tests[i]
-            )
-        )
+
+        def totals(fold: int) -> Any:
+            problem = _linear.by_log_loss(self.problems[fold]) if log_loss else self.problems[fold]
+            return self.placed.run(_updates.totals, problem, self.states[fold], self.tests[fold])
+
+        found = self._each(totals)
         pairs = zip(self.scorers, found, strict=True)
         own, each = zip(*(map(score, totals) for score, totals in pairs), strict=True)
         return np.array(own), np.stack(each, axis=1)[np.searchsorted(self.columns, candidates)]
@@ -153,16 +157,36 @@ class _Search:
             return folded.scores(np.zeros(0, int))[0]
         return _refitted(self.task, self.folds, self.chosen)
 
+    def _scores(self, candidates: np.ndarray, folded: _Folded | None, log_loss: bool) -> np.ndarray:
+        if folded:
+            return folded.scores(candidates, log_loss)[1]
+        task = replace(self.task, scoring="neg_log_loss") if log_loss else self.task
+        subsets = (self.chosen ^ (np.arange(len(self.chosen)) == column) for column in candidates)
+        work = (delayed(_refitted)(task, self.folds, subset) for subset in subsets)
+        return np.array(Parallel(self.n_jobs)(work))
+
+    @cached_property
+    def _chance(self) -> float:
+        """The accuracy of naming the largest class, if ties there can go by the log loss."""
+        task, problem = self.task, self.task.problem
+        if task.scoring is not None or not hasattr(task.estimator, "predict_proba"):
+            return -np.inf
+        tests = map(self.folds.test, range(len(self.folds)))
+        counts = [
+            np.bincount(problem.codes[t], problem.weights[t], problem.n_classes) for t in tests
+        ]
+        # scikit-learn's log loss needs every class in every fold.
+        return np.mean([c.max() / c.sum() for c in counts]) if np.all(counts) else -np.inf
+
     def step(self) -> np.ndarray:
         """Make the best move, and return its score on each fold."""
-        candidates, index = np.flatnonzero(self.chosen != self.forward), np.arange(len(self.chosen))
-        if folded := self._updating():
-            scores = folded.scores(candidates)[1]
-        else:
-            subsets = (self.chosen ^ (index == column) for column in candidates)
-            work = (delayed(_refitted)(self.task, self.folds, subset) for subset in subsets)
-            scores = np.array(Parallel(self.n_jobs)(work))
-        best = int(np.argmax(scores.mean(axis=1)))
+        candidates, folded = np.flatnonzero(self.chosen != self.forward), self._updating()
+        scores = self._scores(candidates, folded, log_loss=False)
+        means = scores.mean(axis=1)
+        best = int(np.argmax(means))
+        tied = np.flatnonzero(means >= means[best] - _linear.TIE)
+        if len(tied) > 1 and means[best] <= self._chance + _linear.TIE:
+            best = tied[np.argmax(self._scores(candidates[tied], folded, True).mean(axis=1))]
         self.order.append(int(candidates[best]))
         self.chosen[candidates[best]] = self.forward
         if folded:
@@ -186,7 +210,8 @@ class SequentialFeatureSelector(Wrapper):
         small negative number is usual.
     direction : "forward" or "backward"
     scoring : str or callable, optional
-        A scikit-learn scorer. By default the model's own score.
+        A scikit-learn scorer. By default the model's own score, and where columns tie at an
+        accuracy no better than naming the largest class, the log loss decides between them.
     cv : int, "loo", splitter or iterable of (train, test)
         A number of folds is stratified for a classifier, and not shuffled.
     target : "auto", "classes" or "numeric"

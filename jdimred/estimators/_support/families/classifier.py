@@ -15,7 +15,7 @@ from jdimred.estimators._support.base import Estimator
 
 def decode(codes: AnyArray, classes: np.ndarray) -> AnyArray:
     """The labels of class codes: on the device if the codes are and JAX can hold the labels."""
-    labels = classes[to_numpy(codes)]
+    labels = classes.take(to_numpy(codes))
     if not isinstance(codes, jax.Array) or classes.dtype.kind not in "fiub":
         return labels
     narrow = jax.dtypes.canonicalize_dtype(classes.dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._numerics.rows import as_rows
+from jdimred._numerics.tables.rows import as_rows
 from jdimred._runtime import single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT64, to_host

@@ -2,19 +2,26 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jdimred._numerics import hardware
 from jdimred._numerics.linear import cholesky
+from jdimred._runtime import placement
 from jdimred._runtime.memory import Need
 from jdimred._runtime.single import Job
+from jdimred._runtime.tables import host_maps
+from jdimred.core import Status
 from jdimred.core._solvers import kernels
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.base import Estimator
 
 _KERNELS = ("rbf", "poly", "polynomial", "linear", "precomputed")
+_BY_BASIS_ROW = ("basis", "kernel_means", "dual_coef")
+_FEW_VALUES = 1 << 16
 
 
 class OnKernel(Estimator):
@@ -54,12 +61,31 @@ class OnKernel(Estimator):
         shiftable = self.kernel in ("rbf", "linear")
         return dataclasses.replace(job, shape=shape, shiftable=shiftable, width=width)
 
+    def _rescue(self, job: Job, status: int) -> Job | None:
+        # Rounding in float32 can make the kernel of far rows indefinite.
+        rounded = status & Status.NOT_POSITIVE_DEFINITE and status & Status.UNRESOLVED
+        untried = "dtype" not in job.settings and hardware.has_float64()
+        return job.having(dtype=placement.FLOAT64) if rounded and untried else None
+
     def _need(self, job: Job) -> Need:
         size = job.width
         what = f"a {size:,} x {size:,} kernel matrix"
         return Need(
             size**2 * (1 if size == job.shape[0] else 4), what, "Pass a smaller n_landmarks."
         )
+
+    def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
+        """The scores on all axes. XLA is quicker where most time goes on each kernel value."""
+        (n_rows, n_features), size = table.shape, len(model.basis)
+        suits = n_features >= kernels.MANY_COLUMNS or n_rows * size <= _FEW_VALUES
+        if not (suits and model.kernel.is_named):
+            return None
+        # The rows that only pad the basis have no coefficients.
+        size -= int(np.argmax(model.dual_coef.any(axis=1)[::-1]))
+        used = {name: getattr(model, name)[:size] for name in _BY_BASIS_ROW}
+        scores = partial(kernels.scores, dataclasses.replace(model, **used))
+        table = table.astype(placement.result_dtype(table), copy=False)
+        return host_maps.map_rows(scores, table, model.dual_coef.shape[1], size)
 
     def _gamma(self, n_features: int) -> float | np.ndarray | None:
         if self.gamma is None or (isinstance(self.gamma, str) and self.gamma == "scale"):

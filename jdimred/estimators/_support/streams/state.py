@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._numerics.rows import as_rows
 from jdimred._numerics.status import Status, flag
+from jdimred._numerics.tables.rows import as_rows
 from jdimred._runtime import buckets, calls, placement
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64

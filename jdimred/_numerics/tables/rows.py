@@ -73,6 +73,9 @@ class Rows(abc.ABC):
     def sum(self, term: Partial, width: int = 0) -> Any:
         """Add up ``term(tile)`` over the tiles."""
 
+    def as_tile(self) -> Tile:
+        return Tile(self.whole(), self.weights, self.labels)
+
     def sample(self, count: int, key: Array | None = None) -> tuple[Array, Array]:
         """Rows drawn evenly by weight, and their labels."""
         indices = spread_rows(self.weights, count, key)
@@ -130,7 +133,7 @@ class ArrayRows(Rows):
 
     def _tile(self, index: Array | int, size: int) -> Tile:
         if size == self.n_rows:
-            return Tile(self.whole(), self.weights, self.labels)
+            return self.as_tile()
         # The last tile is moved back to fit, and the rows it repeats are given no weight.
         start = jnp.minimum(index * size, self.n_rows - size)
         x, weights, labels = (

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdimred._numerics.products import laid_out, matmul
-from jdimred._numerics.rows import Rows
+from jdimred._numerics.tables.rows import Rows
 
 _BLOCK = 64
 
