@@ -28,6 +28,8 @@ from benchmarks.matrix_methods import METHODS, SHAPES
 from jdimred import Batched
 
 _SECONDS_EACH = 0.15
+# Idle BLAS threads spin for this long before they sleep.
+_SPIN_SECONDS = 0.15
 _MEMBERS = 64
 _TOLERANCE = 1e-4
 _BY_SCRIPT = """
@@ -159,12 +161,11 @@ def _fastest_peers(name, *variant):
     for peer, (calls, first, _) in fits.items():
         if errors[peer] > max(_TOLERANCE, min(errors.values())):
             continue
-        time.sleep(0.15 * (len(fits) > 1))
+        time.sleep(_SPIN_SECONDS)
         for verb, call in calls.items():
             slow = verb == "fit" and first > 1 and not method.peer_compiles
             best[verb] = min(best.get(verb, (np.inf,)), (first if slow else seconds(call), peer))
-    # Idle BLAS threads of the peers spin for a moment before they sleep.
-    time.sleep(0.15)
+    time.sleep(_SPIN_SECONDS)
     return best
 
 
@@ -183,11 +184,11 @@ def measure(name, shape, dtype, layout, interface):
         )
     else:
         calls, first, model = _calls(ours, method.verbs, x, y)
-    assert (error := _error(name, shape, model)) <= _TOLERANCE, (name, shape, dtype, error)
     firsts = {verb: first if verb == "fit" else once(call)[1] for verb, call in calls.items()}
     warm = {verb: seconds(call) for verb, call in calls.items()}
     if "transform" in calls and method.repeatable:
         _check_agreement((name, shape), calls["transform"]())
+    assert (error := _error(name, shape, model)) <= _TOLERANCE, (name, shape, dtype, error)
     times = _MEMBERS if interface == "Batched" else 1
     for verb, (taken, peer) in _fastest_peers(name, shape, dtype, layout).items():
         yield verb, warm[verb], firsts[verb], peer, taken * times

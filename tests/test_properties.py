@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from sklearn.base import clone
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jdimred
 from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
-from jdimred._runtime import calls
+from jdimred._runtime import calls, threads
 from tests.helpers import close, labelled, signed_like, with_spectrum
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -151,15 +152,29 @@ def outcome(estimator, x, y):
     return None
 
 
-def test_threads_in_mixed_precisions_get_their_own_results(rng):
-    x, y = labelled(rng)
-    work = [(estimator, x.astype(dtype)) for estimator in ALL.values() for dtype in ("f4", "f8")]
-    expected = [scores(*pair, y) for pair in work]
+@pytest.mark.parametrize(("n_rows", "names"), [(60, ALL), (12_000, ("pca", "lda"))])
+def test_threads_in_mixed_precisions_get_their_own_results(n_rows, names, rng):
+    x, y = labelled(rng, n_rows, 5 if n_rows == 60 else 40)
+    work = [(ALL[name], x.astype(dtype)) for name in names for dtype in ("f4", "f8")]
+    expected, blas_threads = [scores(*pair, y) for pair in work], threadpool_info()
     with ThreadPoolExecutor(6) as pool:
         found = list(pool.map(lambda pair: scores(*pair, y), work * 5))
     for a, b in zip(found, expected * 5, strict=True):
         assert a.dtype == b.dtype
         close(a, b, 100 * np.finfo(a.dtype).eps)
+    assert threadpool_info() == blas_threads
+
+
+def test_one_thread_may_end_the_blas_limit_that_another_began():
+    def counts():
+        return [one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"]
+
+    with threadpool_limits(2), ThreadPoolExecutor(1) as other:
+        usual = counts()
+        threads.serial_lapack.__enter__()
+        assert set(counts()) <= {1}
+        other.submit(threads.serial_lapack.__exit__).result()
+        assert counts() == usual
 
 
 def test_programs_of_fits_in_windows_are_released(rng, monkeypatch):

@@ -60,22 +60,30 @@ def in_lanes(work: Callable[[Iterator[int]], Result], count: int, lanes: int) ->
 
 
 @cache
-def _blas() -> ThreadpoolController:
+def _blas() -> list[Any]:
     import scipy.linalg  # noqa: F401  JAX's LAPACK is SciPy's.
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _set_blas_threads(counts: list[int]) -> None:
+    for library, count in zip(_blas(), counts, strict=True):
+        library.set_num_threads(count)
+        # From threadpoolctl 3.8, other threads could otherwise neither set nor restore it.
+        if hasattr(library, "clear_controlling_thread"):
+            library.clear_controlling_thread()
 
 
 class _SerialLapack:
     """Holds BLAS to one thread while any fit asks for that, and then restores it.
 
     After a threaded call BLAS's workers spin for a tenth of a second on the cores that XLA
-    needs, which costs far more than threads gain on a small factorisation.
+    and our own lanes need, which costs far more than threads gain on a small factorisation.
     """
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
-        self._limit: Any = None
+        self._usual: list[int] = []
 
     def __call__(self, wanted: bool) -> AbstractContextManager[None]:
         return self if wanted else nullcontext()
@@ -87,14 +95,15 @@ class _SerialLapack:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._limit = _blas().limit(limits=1)
+                self._usual = [library.num_threads for library in _blas()]
+                _set_blas_threads([1] * len(self._usual))
             self._users += 1
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._limit.restore_original_limits()
+                _set_blas_threads(self._usual)
 
 
 serial_lapack = _SerialLapack()

@@ -181,7 +181,7 @@ class _Centred:
 
     def _columns(self, columns: np.ndarray, span: slice) -> np.ndarray:
         """Some columns of ``Z``, from those of the table."""
-        z = columns - self._centre[span]
+        z = np.subtract(columns, self._centre[span], dtype=self._centre.dtype)
         z -= self._drift[span]
         z *= self._factor[span]
         if not self._rows.is_plain:

@@ -1,7 +1,7 @@
 """A NumPy table in blocks that fit a core's cache, worked on side by side."""
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def over(x: np.ndarray, work: Callable[[np.ndarray, slice], Any], width: int = 0
         with np.errstate(all="ignore"):
             return work(x, slice(0, n_rows))
     # BLAS packs the other operand anew for each block, which a tall block repays.
-    least = max(_LONG_RUN if lies_by_column(x) else 8, min(2 * width, _LONG_RUN))
+    least = max(_LONG_RUN if lies_by_column(x) else 8, min(2 * width, 2 * _LONG_RUN))
     size = BLOCK_BYTES // (max(x.itemsize, 4) * max(n_features, width))
     size = min(max(size, least), _MOST_ROWS)
     shares = max(x.nbytes // _LEAST_BYTES_FOR_LANES, x.size * width // _LEAST_PRODUCT_FOR_LANES)
@@ -83,19 +83,19 @@ def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.n
 def by_row(
     operation: np.ufunc, rows: np.ndarray, vector: np.ndarray, out: np.ndarray | None = None
 ) -> np.ndarray:
-    """``operation(rows, vector)``, in a dtype that holds both.
+    """``operation(rows, vector)``, in the vector's dtype.
 
     NumPy's loop starts afresh on every row, so short rows are joined into long ones.
     """
-    count = _LONG_RUN // len(vector)
+    count, apply = _LONG_RUN // len(vector), partial(operation, dtype=vector.dtype)
     joinable = rows.flags.c_contiguous and (out is None or out.flags.c_contiguous)
     if count < 8 or len(rows) < 8 * count or not joinable:
-        return operation(rows, vector, out)
+        return apply(rows, vector, out)
     if out is None:
-        out = np.empty_like(rows, np.promote_types(rows.dtype, vector.dtype))
+        out = np.empty_like(rows, vector.dtype)
     head, run = len(rows) // count * count, vector[None].repeat(count, axis=0).reshape(-1)
-    operation(rows[:head].reshape(-1, len(run)), run, out[:head].reshape(-1, len(run)))
-    operation(rows[head:], vector, out[head:])
+    apply(rows[:head].reshape(-1, len(run)), run, out[:head].reshape(-1, len(run)))
+    apply(rows[head:], vector, out[head:])
     return out
 
 

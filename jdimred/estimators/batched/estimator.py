@@ -69,7 +69,7 @@ class Batched(BatchFit):
         n_rows, parts = members.shapes[:, 0], []
         for models, served, places in self._groups:
             width = self._template._input_width(models, inverse)
-            usable = np.isin(served, members.usable)
+            usable = np.isin(served, members.usable) if members.errors else served >= 0
             sizes = n_rows[served]
             if not isinstance(members.xs, jax.Array):
                 steps = STACKED_STEPS if members.stacked else 1

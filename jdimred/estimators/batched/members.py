@@ -35,7 +35,8 @@ class Members:
 
     @property
     def usable(self) -> np.ndarray:
-        return np.delete(np.arange(len(self)), list(self.errors))
+        everyone = np.arange(len(self))
+        return np.delete(everyone, list(self.errors)) if self.errors else everyone
 
     @property
     def dtype(self) -> np.dtype:
