@@ -124,7 +124,8 @@ def census_of(rows: Rows, n_classes: int) -> tuple[Array, Array, Array]:
 
 def _first_order(pivots: Array, tile: Tile) -> tuple[Array, Array]:
     offsets = jnp.where(tile.weights[:, None] != 0, tile.x - _of_class(pivots, tile.labels), 0)
-    return _class_sums(offsets, tile, pivots.shape[0]), jnp.sum(jnp.abs(offsets), axis=0)
+    size = _class_sums(jnp.abs(offsets), tile._replace(weights=jnp.ones_like(tile.weights)), 1)[0]
+    return _class_sums(offsets, tile, pivots.shape[0]), size
 
 
 @jax.jit
