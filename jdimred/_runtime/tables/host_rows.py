@@ -60,7 +60,7 @@ def window_rows(x: np.ndarray, width: int = 0) -> int:
     """The rows in a window of ``x``, for a step that makes arrays ``width`` wide."""
     size = _full_window(x, width)
     if len(x) <= size:
-        return 1 << (len(x).bit_length() - 1)
+        return buckets.round_up(len(x), 2)
     # The last window is mostly repeats, which shows if there are few.
     few = hardware.on_cpu() and len(x) < 4 * size
     return max(size // 4, min(size, 1024)) if few else size
@@ -92,7 +92,7 @@ def _window(x: np.ndarray, start: int, size: int) -> Window:
         columns = buckets.padded(part.T, (x.shape[1], size + slack))
         return Window(columns.reshape(-1), np.int32(0), shape, True)
     run = aligned_empty((length + slack,), dtype)
-    run[:length].reshape(shape)[...] = part
+    buckets.fill(run[:length].reshape(shape), part)
     return Window(run, np.int32(0), shape, False)
 
 
@@ -185,10 +185,12 @@ class HostRows(Rows):
     def _part(self, index: int, size: int) -> tuple[Window, Array, Array]:
         if (index, size) in self._kept:
             return self._kept[index, size]
-        start = min(index * size, len(self.x) - size)
-        weights = self.host_weights[start : start + size].copy()
+        start = max(min(index * size, len(self.x) - size), 0)
+        weights, labels = (
+            buckets.padded(vector[start : start + size], (size,), vector.dtype)
+            for vector in (self.host_weights, self.host_labels)
+        )
         weights[: index * size - start] = 0
-        labels = self.host_labels[start : start + size]
         part: Any = _window(self.x, start, size), weights, labels
         part = _placed(part)
         if self._keeps:
