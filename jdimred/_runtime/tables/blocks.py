@@ -74,7 +74,7 @@ def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.n
     """``a @ b``. ``matmul`` holds the interpreter for a small result, and ``dot`` copies slices."""
     if not (a.flags.forc and b.flags.forc and (out is None or out.dtype == a.dtype == b.dtype)):
         return np.matmul(a, b, out)
-    if b.shape[1] > _FEW_COLUMNS or len(b) < _LONG_RUN // 8 or len(a) < 8:
+    if b.shape[1] > _FEW_COLUMNS or len(b) < _LONG_RUN // 2 or len(a) < 8:
         return np.dot(a, b, out)
     # Reading a block from the cache a few times costs less than packing it for one product.
     return np.stack([np.dot(a, column) for column in np.ascontiguousarray(b.T)], axis=1, out=out)

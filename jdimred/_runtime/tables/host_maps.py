@@ -16,6 +16,7 @@ from jdimred._runtime.tables import blocks, sparse_rows
 _SAMPLE_ROWS = 16
 _FEW_AXES = 16
 _FEW_CLASSES = 8
+_FEW_CELLS = 1 << 14
 _MANY_ROWS = 2048
 
 
@@ -62,10 +63,9 @@ def _operands(
     return lambda rows: rows, axes, shift
 
 
-def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """``(x - centre) @ axes.T``."""
+def _projected(x: Any, centre: np.ndarray, axes: np.ndarray, dtype: Any = None) -> np.ndarray:
     moved, axes, shift = _operands(x, centre, axes)
-    out, dense = np.empty((x.shape[0], len(axes)), placement.result_dtype(x)), not issparse(x)
+    out, dense = np.empty((x.shape[0], len(axes)), dtype or axes.dtype), not issparse(x)
     columns = axes.T if dense else np.ascontiguousarray(axes.T)
 
     def work(rows: Any, span: slice) -> None:
@@ -79,40 +79,48 @@ def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return out
 
 
+def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """``(x - centre) @ axes.T``, in the dtype of ``x``."""
+    return _projected(x, centre, axes, placement.result_dtype(x))
+
+
 def small_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """``a @ b``, without waking BLAS's threads, which would then spin on the cores."""
     with threads.serial_lapack(a.size * b.shape[1] >= blocks.THREADED_PRODUCT):
         return a @ b
 
 
-def _highest_of_few(values: np.ndarray) -> np.ndarray:
-    """``values.argmax(axis=0)``, for which NumPy would start a loop on every column."""
-    best, place = values[0].copy(), np.zeros(values.shape[1], np.int8)
-    for index in range(1, len(values)):
-        np.maximum(place, (values[index] > best) * np.int8(index), out=place)
-        np.maximum(best, values[index], out=best)
-    return place
+def _highest_of_few(
+    x: np.ndarray, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """`highest`, without NumPy starting a loop on every row. Only differences matter."""
+    gaps, out = _projected(x, centre, axes[1:] - axes[0]), np.empty(len(x), np.intp)
+
+    def work(rows: np.ndarray, span: slice) -> None:
+        best, place = np.full_like(rows[:, 0], offsets[0]), np.zeros(len(rows), np.int8)
+        for index, values in enumerate(rows.T, 1):
+            values = values + offsets[index]
+            np.maximum(place, (values > best) * np.int8(index), out=place)
+            np.maximum(best, values, out=best)
+        out[span] = np.where(np.isfinite(rows[:, 0]), place, -1)
+
+    blocks.over(gaps, work)
+    return out
 
 
 def highest(x: Any, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Where each row of ``(x - centre) @ axes.T + offsets`` is highest; -1 if it is not finite."""
+    if len(axes) <= _FEW_CLASSES and x.shape[0] * x.shape[1] > _FEW_CELLS:
+        return _highest_of_few(x, centre, axes, offsets)
     moved, axes, shift = _operands(x, centre, axes)
-    out, dense = np.empty(x.shape[0], np.intp), not issparse(x)
-    columns = axes.T if dense else np.ascontiguousarray(axes.T)
-    offsets = (offsets if shift is None else offsets - shift)[:, None]
-    few = dense and len(axes) <= _FEW_CLASSES and x.shape[0] >= _MANY_ROWS
+    out, offsets = np.empty(x.shape[0], np.intp), offsets if shift is None else offsets - shift
+    columns = np.ascontiguousarray(axes.T) if issparse(x) else axes.T
 
     def work(rows: Any, span: slice) -> None:
-        z = moved(rows)
-        if few and x.shape[1] < _MANY_ROWS // 8:
-            values = blocks.product(axes, z.T)
-        else:
-            values = (blocks.product(z, columns) if dense else z @ columns).T
-        finite = np.isfinite(values[0])
+        values = moved(rows) @ columns
+        finite = np.isfinite(values[:, 0])
         values += offsets
-        out[span] = _highest_of_few(values) if few else values.argmax(axis=0)
-        if not finite.all():
-            out[span][~finite] = -1
+        out[span] = np.where(finite, values.argmax(axis=1), -1)
 
     _in_blocks(x, work, len(axes))
     return out
