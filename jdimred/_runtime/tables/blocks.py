@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,21 @@ def _added(total: Any, more: Any) -> Any:
     return total
 
 
-def over(x: np.ndarray, work: Callable[[np.ndarray, slice], Any], width: int = 0) -> Any:
+def _sum(terms: Iterator[Any]) -> Any:
+    """In two stages, so that rounding does not pile up over thousands of blocks."""
+    runs = groupby(enumerate(terms), lambda pair: pair[0] // _SHORT_SUM)
+    return reduce(
+        _added, (reduce(_added, (term for _, term in run), None) for _, run in runs), None
+    )
+
+
+def over(
+    x: np.ndarray, work: Callable[[np.ndarray, slice], Any], width: int = 0, most: int = _MOST_ROWS
+) -> Any:
     """Run ``work(rows, span)`` on each block, and add up the tuples of new arrays it may return.
 
-    ``width`` is the number of columns that a row is multiplied by. Non-finite cells raise no
-    warning: the callers look for them in the results.
+    ``width`` is the number of columns that a row is multiplied by, and ``most`` bounds a block's
+    rows. Non-finite cells raise no warning: the callers look for them in the results.
     """
     n_rows, n_features = x.shape
     is_product = x.size * width >= THREADED_PRODUCT
@@ -46,7 +57,7 @@ def over(x: np.ndarray, work: Callable[[np.ndarray, slice], Any], width: int = 0
     # BLAS packs the other operand anew for each block, which a tall block repays.
     least = max(_LONG_RUN if lies_by_column(x) else 8, min(2 * width, 2 * _LONG_RUN))
     size = BLOCK_BYTES // (max(x.itemsize, 4) * max(n_features, width))
-    size = min(max(size, least), _MOST_ROWS)
+    size = min(max(size, least), most)
     shares = max(x.nbytes // _LEAST_BYTES_FOR_LANES, x.size * width // _LEAST_PRODUCT_FOR_LANES)
     lanes = min(threads.cores(), shares + 1)
     count = min(-(-n_rows // (size * lanes)) * lanes, n_rows)
@@ -54,9 +65,9 @@ def over(x: np.ndarray, work: Callable[[np.ndarray, slice], Any], width: int = 0
     def lane(indices: Iterator[int]) -> Any:
         spans = (slice(i * n_rows // count, (i + 1) * n_rows // count) for i in indices)
         with np.errstate(all="ignore"):
-            return reduce(_added, (work(x[span], span) for span in spans), None)
+            return _sum(work(x[span], span) for span in spans)
 
-    with threads.serial_lapack(is_product or not width):
+    with threads.serial_lapack(True):
         return reduce(_added, threads.in_lanes(lane, count, lanes))
 
 

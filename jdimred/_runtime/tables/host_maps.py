@@ -18,6 +18,7 @@ _FEW_AXES = 16
 _FEW_CLASSES = 8
 _FEW_CELLS = 1 << 14
 _MANY_ROWS = 2048
+_MOST_VALUES = 1 << 21
 
 
 def applies_to(x: Any, model: Any) -> bool:
@@ -166,5 +167,9 @@ def map_rows(
 ) -> np.ndarray:
     """A row-wise ``function`` that multiplies by ``width`` columns and gives ``n_results``."""
     out = np.empty((len(x), n_results), placement.result_dtype(x))
-    blocks.over(x, lambda rows, span: np.copyto(out[span], function(rows)), width)
+
+    def work(rows: np.ndarray, span: slice) -> None:
+        out[span] = function(rows.astype(out.dtype, copy=False))
+
+    blocks.over(x, work, width, most=max(_MOST_VALUES // width, 1))
     return out

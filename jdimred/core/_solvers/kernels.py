@@ -117,7 +117,7 @@ def _ordinary(sample: Array, mean: Array, variance: Array) -> tuple[Array, Array
 
     middle = jnp.argsort(squares_from(mean))[len(sample) // 2]
     squares = lax.stop_gradient(squares_from(sample[middle]))
-    ordinary = squares <= _WILD_DISTANCE * jnp.sort(squares)[len(sample) * 4 // 5]
+    ordinary = squares <= _WILD_DISTANCE * jnp.sort(squares)[len(sample) * 9 // 10]
     shares = ordinary.astype(sample.dtype) / jnp.sum(ordinary, dtype=sample.dtype)
     offsets = jnp.where(ordinary[:, None], sample - sample[middle], 0)
     step = matmul(shares, offsets)

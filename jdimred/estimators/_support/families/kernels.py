@@ -84,7 +84,6 @@ class OnKernel(Estimator):
         size -= int(np.argmax(model.dual_coef.any(axis=1)[::-1]))
         used = {name: getattr(model, name)[:size] for name in _BY_BASIS_ROW}
         scores = partial(kernels.scores, dataclasses.replace(model, **used))
-        table = table.astype(placement.result_dtype(table), copy=False)
         return host_maps.map_rows(scores, table, model.dual_coef.shape[1], size)
 
     def _gamma(self, n_features: int) -> float | np.ndarray | None:
