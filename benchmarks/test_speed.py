@@ -93,7 +93,10 @@ def test_fit(benchmark, request, tmp_path, timings, case, dtype, place, contende
     if contender.group in (OURS, "GPU"):
         run()
     start = time.perf_counter()
-    result, memory = with_extra_memory(run)
+    try:
+        result, memory = with_extra_memory(run)
+    except ImportError as error:
+        pytest.skip(f"{contender.name} does not load beside these versions: {error}")
     once = time.perf_counter() - start
     quality = _judge(case.name)(contender.answer(result, x, x_test))
     del result

@@ -92,10 +92,10 @@ def small_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _highest_of_few(
-    x: np.ndarray, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray
+    x: Any, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
     """`highest`, without NumPy starting a loop on every row. Only differences matter."""
-    gaps, out = _projected(x, centre, axes[1:] - axes[0]), np.empty(len(x), np.intp)
+    gaps, out = _projected(x, centre, axes[1:] - axes[0]), np.empty(x.shape[0], np.intp)
 
     def work(rows: np.ndarray, span: slice) -> None:
         best, place = np.full_like(rows[:, 0], offsets[0]), np.zeros(len(rows), np.int8)
