@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdimred._numerics.indexing import scrambled, take
+from jdimred._numerics.products import laid_out
 from jdimred.core._embedding import pairs
 
 # Lengths are in units of the spread.
@@ -17,6 +18,11 @@ _SOFTENING = 1e-3
 _STRONGEST_PUSH = 2.0
 _CURVE_POINTS = 300
 _NEWTON_STEPS = 16
+
+
+def _pull(here: Array, there: Array, strengths: Array) -> Array:
+    # JAX 0.12 takes three times as long if the powers are fused into the sum.
+    return pairs.pull(here, there, laid_out(strengths))[0]
 
 
 class Curve(NamedTuple):
@@ -36,14 +42,14 @@ class Curve(NamedTuple):
         """The slope of ``log w``."""
         squares, odds = self._odds(here, there)
         strengths = weights * odds / ((1 + odds) * squares)
-        return pairs.pull(here, there, strengths)[0] * (2 * self.b / there.shape[1])
+        return _pull(here, there, strengths) * (2 * self.b / there.shape[1])
 
     def repulsion(self, here: Array, there: Array) -> Array:
         """The slope of ``log(1 - w)``, capped."""
         squares, odds = self._odds(here, there)
         strengths = 2 * self.b / ((1 + odds) * (squares + _SOFTENING * self.spread**2))
         strengths = jnp.minimum(strengths, _STRONGEST_PUSH / self.spread * lax.rsqrt(squares))
-        return pairs.pull(here, there, strengths)[0] / -there.shape[1]
+        return _pull(here, there, strengths) / -there.shape[1]
 
 
 class Crowd(NamedTuple):
