@@ -104,7 +104,9 @@ class Profile(NamedTuple):
         else:
             whole, explained = jnp.sum((1 - psi) ** 2) / 2, excess**2 / 2
             gradient = psi * (psi - 1 + common)
-        noise = 16 * eps(psi.dtype) * (jnp.abs(whole) + jnp.sum(explained) + self.size)
+        # A Krylov search rounds its values more than LAPACK does.
+        rounding = (16 if self.is_small else 64) * eps(psi.dtype)
+        noise = rounding * (jnp.abs(whole) + jnp.sum(explained) + self.size)
         return whole - jnp.sum(explained), noise, gradient
 
     def newton_step(self, psi: Array, pairs: Eigenpairs, gradient: Array, free: Array) -> Array:

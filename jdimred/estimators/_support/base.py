@@ -35,14 +35,11 @@ class Schema:
 
 def column_names(value: Any) -> np.ndarray | None:
     """A data frame's column names, if they are text."""
-    if not hasattr(value, "columns"):
+    # An Arrow table's ``columns`` are its data, which must not be converted.
+    if not isinstance(next(iter(getattr(value, "columns", ())), None), str):
         return None
     names = np.array(value.columns, object)
-    return (
-        names
-        if names.ndim == 1 and len(names) and all(isinstance(name, str) for name in names)
-        else None
-    )
+    return names if all(isinstance(name, str) for name in names) else None
 
 
 def _is_fitted_name(name: str) -> bool:
