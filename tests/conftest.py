@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -15,6 +16,9 @@ import numpy as np
 import pytest
 
 from jdimred._runtime import calls
+
+# Tracing leaves millions of objects in caches, and each full collection visits them all.
+gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from types import ModuleType
 
+import numpy as np
+
 from jdimred.core import factor, gda, kernel_pca, lda, pca, scaler, svd
 
 
@@ -26,23 +28,25 @@ class Method:
 _CLASSES = {"n_classes": 3}
 _FACTORS = {"n_components": 2}
 _WIDE = (12, 70)
+_ALL = {"variance_fraction": 0.99}
+_PRIORS = {"priors": np.float32([0.25, 0.25, 0.5])}
 
 METHODS = {
     "scaler": Method(scaler),
     "pca": Method(pca, {"n_components": 3}, {"variance_fraction": 0.99}),
-    "pca-subspace": Method(pca, {"n_components": 2, "standardize": True}, shape=(90, 48)),
-    "pca-gram": Method(pca, {"n_components": 3, "whiten": True}, shape=_WIDE),
+    "pca-subspace": Method(pca, {"n_components": 2, "standardize": True}, _ALL, (90, 48)),
+    "pca-gram": Method(pca, {"n_components": 3, "whiten": True}, _ALL, _WIDE),
     "pca-krylov": Method(pca, {"n_components": 2, "solver": "krylov"}, {"tol": 1e-12}, (60, 45)),
-    "pca-svd": Method(pca, {"n_components": 3, "solver": "svd"}),
+    "pca-svd": Method(pca, {"n_components": 3, "solver": "svd"}, _ALL),
     "svd": Method(svd, {"n_components": 3}, {"variance_fraction": 0.999}),
     "kernel-pca": Method(kernel_pca, {"n_components": 2}, {"gamma": 0.05}),
-    "lda": Method(lda, _CLASSES),
+    "lda": Method(lda, _CLASSES, _PRIORS),
     "lda-shrunk": Method(lda, _CLASSES, {"shrinkage": 0.3}),
-    "lda-wide": Method(lda, _CLASSES, shape=_WIDE),
+    "lda-wide": Method(lda, _CLASSES, _PRIORS, _WIDE),
     "gda": Method(gda, _CLASSES, {"ridge": 0.2}),
     "gda-poly": Method(gda, _CLASSES | {"kernel": "poly"}, {"gamma": 0.02}),
     "gda-landmarks": Method(gda, _CLASSES | {"n_landmarks": 10}, {"gamma": 0.05}),
     "factor": Method(factor, _FACTORS | {"rotation": "oblimin"}, {"tol": 1e-10}, (60, 12)),
-    "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {}, (20, 130)),
-    "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {}, (60, 12)),
+    "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {"tol": 1e-9}, (20, 130)),
+    "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {"tol": 1e-10}, (60, 12)),
 }

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
 from jdimred._runtime import calls
-from jdimred.core._solvers import kernels
+from jdimred.core._solvers import kernel_width
 from tests.helpers import close, labelled
 
 N_ROWS = 4 * 37
@@ -64,8 +64,8 @@ def check_rows(mesh, estimators):
         expected = estimator.fit(x, y, weights).transform(x)
         kinds, sizes = crossings(lambda e=estimator: e.fit(spread, labels, weights))
         assert kinds == {"all-reduce"}
-        # A kernel also fetches a sample of the rows, to see whether some are wild.
-        sampled = {kernels._SAMPLE_ROWS} if isinstance(estimator, GDA) else set()
+        # A kernel also fetches a sample of the rows, as leaders of groups.
+        sampled = {kernel_width._LEADERS} if isinstance(estimator, GDA) else set()
         assert max(sizes - sampled) <= 10
         same_where_held(estimator.transform(spread), expected)
         if hasattr(estimator, "predict"):

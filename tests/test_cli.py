@@ -69,11 +69,33 @@ def test_pca_keeps_row_names_and_agrees_with_r():
 def test_factors_of_a_correlation_matrix_agree_with_r():
     path = data_file("harman74.csv")
     assert "--n-samples" in run("fa", path, status=1)
-    output = run("fa --n-samples 145 --out out", path)
-    assert "Parallel analysis finds 4 factor" in output
+    assert "Parallel analysis finds 3 factor" in run("fa --n-samples 145", path)
+    run("fa -k 4 --n-samples 145 --out out", path)
     expected = values(reference("harman74", "factanal_4_tight")["uniquenesses"])
     close(pd.read_csv("out/loadings.csv")["Uniqueness"], expected, 1e-4)
     assert listing() == ["loadings.csv", "loadings.png", "model.npz", "scree.png", "summary.json"]
+
+
+@pytest.mark.parametrize("triangle", [False, True])
+def test_a_matrix_is_not_taken_for_observations(triangle):
+    loadings = np.array([0.8, 0.7, 0.6, 0.5])
+    matrix = np.where(np.eye(4), 1, np.outer(loadings, loadings))
+    shown = np.where(np.tri(4), matrix, np.nan) if triangle else matrix
+    pd.DataFrame(shown, [*"abcd"], [*"abcd"]).to_csv("r.csv")
+    for command in ("pca", "fa"):
+        assert "fa FILE --n-samples" in run(f"{command} r.csv", status=1)
+    run("fa r.csv --n-samples 200 --no-figures --out out")
+    close(pd.read_csv("out/loadings.csv")["F1"], loadings, 1e-5)
+
+
+def test_slight_residual_correlations_are_not_counted_as_factors(rng):
+    loadings = np.kron(np.eye(4), np.full((6, 1), 0.6))
+    matrix = loadings @ (0.3 + 0.7 * np.eye(4)) @ loadings.T
+    for at in (0, 2, 6, 12, 18):
+        matrix[[at, at + 1], [at + 1, at]] += 0.12
+    x = rng.multivariate_normal(np.zeros(24), np.where(np.eye(24), 1, matrix), 2500)
+    np.save("items.npy", x)
+    assert "finds 4 factor" in run("fa items.npy")
 
 
 def test_factors_use_pairs_of_cells_rather_than_fill_gaps(rng):

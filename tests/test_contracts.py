@@ -1,17 +1,19 @@
 """What every core method promises."""
 
+import inspect
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdimred.core import FATAL, Status, factor, gda, lda, moments, pca, scaler
-from tests.helpers import ROOT, close, close_trees, labelled
-from tests.methods import METHODS
+from jdimred.core import FATAL, Status, factor, gda, lda, moments, pca, scaler, svd
+from tests.helpers import ROOT, close, close_trees, labelled, with_spectrum
+from tests.methods import METHODS, Method
 
 
 @pytest.fixture(params=METHODS)
@@ -56,10 +58,12 @@ class TestInFloat64:
         assert method.fit(*data, np.full(len(data[0]), float(weight))).status & flag
 
     def test_a_new_real_setting_compiles_nothing(self, method, data, compilations):
+        # Only the scaler has no real setting. Its weights have to stand for one.
+        assert method.real or method.module is scaler
         weights = np.ones(len(data[0]))
         method.fit(*data, weights)
         compilations.clear()
-        method.fit(*data, weights, **{name: value / 2 for name, value in method.real.items()})
+        method.fit(*data, 2 * weights, **{name: value / 2 for name, value in method.real.items()})
         assert not compilations
 
     def test_gradient_equals_finite_differences(self, method, data, rng):
@@ -96,6 +100,76 @@ def test_wrong_shapes_raise(method, data):
         method.fit(x, y, np.ones(3))
     with pytest.raises(ValueError, match="columns"):
         method.answers(jax.eval_shape(method.fit, x, y), x[:, 1:])
+
+
+def _faulty(fit, transform=scaler.transform, **real):
+    return Method(SimpleNamespace(fit=fit, transform=transform), real=real)
+
+
+def _hides_nan(x, weights):
+    return scaler.fit(jnp.nan_to_num(x), weights=weights)
+
+
+def _counts_rows_once(x, weights):
+    return scaler.fit(x, weights=weights if weights is None else weights > 0)
+
+
+def _forgives_weights(x, weights):
+    return scaler.fit(x, weights=jnp.abs(weights))
+
+
+@partial(jax.jit, static_argnames="shift")
+def _has_a_static_number(x, weights, shift):
+    return scaler.fit(x + shift, weights=weights)
+
+
+def _stops_the_gradient(x, weights):
+    return scaler.fit(x, weights=jax.lax.stop_gradient(weights))
+
+
+def _widens(x, weights):
+    return scaler.fit(x, weights=weights, dtype=jnp.float64)
+
+
+def _takes_any_shape(x, weights):
+    return scaler.fit(jnp.atleast_2d(x), weights=weights)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    ("contract", "faulty"),
+    [
+        (TestInFloat64().test_vmap_equals_a_loop_and_a_bad_member_stays_alone, _faulty(_hides_nan)),
+        (TestInFloat64().test_weights_are_repeats_and_zero_is_absence, _faulty(_counts_rows_once)),
+        (TestInFloat64().test_bad_weights_are_flagged, _faulty(_forgives_weights)),
+        (
+            TestInFloat64().test_a_new_real_setting_compiles_nothing,
+            _faulty(_has_a_static_number, shift=1.0),
+        ),
+        (TestInFloat64().test_gradient_equals_finite_differences, _faulty(_stops_the_gradient)),
+        (TestInFloat64().test_float32_stays_float32, _faulty(_widens)),
+        (test_wrong_shapes_raise, _faulty(_takes_any_shape)),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_each_contract_catches_a_planted_fault(contract, faulty, rng, compilations):
+    def run(method):
+        given = {"method": method, "data": labelled(rng, 40), "rng": rng}
+        given |= {"compilations": compilations, "weight": -1.0, "flag": Status.BAD_WEIGHTS}
+        contract(*(given[name] for name in inspect.signature(contract).parameters))
+
+    run(METHODS["scaler"])
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        run(faulty)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("count", [1, 3])
+def test_axes_that_tie_have_no_derivative_and_say_so(count, rng):
+    white = with_spectrum(rng, 60, 4, np.ones(4))[0]
+    assert pca.fit(white, n_components=count, whiten=True).status == Status.TIED
+    assert svd.fit(white, n_components=count).status == Status.TIED
+    assert pca.fit(white * [4, 3, 2, 1], n_components=count).status == 0
 
 
 @pytest.mark.usefixtures("x64")

@@ -158,7 +158,7 @@ def test_the_null_scores_are_those_of_the_plain_loop(data):
         LDA(), *data, 19, scoring=lambda m, x, y: m.score(x, y), random_state=1
     )
     close(found.null_scores, looped.null_scores)
-    close(found.score, cross_validate(LDA(), *data, random_state=1).mean_score)
+    close(found.score, cross_validate(LDA(), *data).mean_score)
     assert (found.p_value, len(found.to_frame())) == (1 / 20, 19)
 
 

@@ -103,7 +103,7 @@ def test_em_beats_mean_filling_on_held_out_cells(copies, rng):
     ours, through_pca, by_mean = (np.mean((guess - x)[gaps] ** 2) for guess in guesses)
     assert ours < 0.9 * through_pca < by_mean
     assert np.array_equal(guesses[0][~gaps], x[~gaps])
-    assert not model.transform(gappy[:1]).any()
+    assert np.isnan(model.transform(gappy[:1])).all()
 
 
 def test_em_recovers_a_table_of_exact_rank(rng):

@@ -1,7 +1,9 @@
 """Every core function, lowered for accelerators that need not be present."""
 
 import inspect
+import math
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,15 @@ import pytest
 
 from jdimred import core
 from jdimred._numerics import hardware
+from tests.helpers import ROOT
 from tests.methods import METHODS, Method
 
+_CORE_PAGE = ROOT / "docs/core.md"
 _LARGE = {
+    "lda-svd": Method(core.lda, {"n_classes": 3, "solver": "svd"}),
+    "factor-bartlett": Method(
+        core.factor, {"n_components": 2, "pairwise": True, "scores": "bartlett"}
+    ),
     "pca-tiled": Method(core.pca, {"n_components": 4}, shape=(40_000, 1000)),
     "pca-sampled": Method(core.pca, {"n_components": 4}, shape=(9000, 6000)),
     "pca-gaps": Method(core.pca, {"n_components": 2, "missing": "em"}),
@@ -21,6 +29,24 @@ _LARGE = {
     "lda-many-classes": Method(core.lda, {"n_classes": 9}, {"shrinkage": 0.0}),
     "gda-precomputed": Method(core.gda, {"n_classes": 3, "kernel": "precomputed"}, shape=(9, 9)),
 }
+
+
+def miscompiled(text):
+    """Sums over the product of two broadcast arrays. See `products.times_each`."""
+    found, kinds = [], {}
+    for name, operation, rest in re.findall(r"(%\w+) = (?:stablehlo\.)?(\w+)(.*)", text):
+        operands = [kinds.get(operand) for operand in re.findall(r"%\w+", rest)]
+        sizes = [_size(tensor) for tensor in re.findall(r"tensor<(\w+)>", rest)]
+        if operation == "reduce" and operands[0] == "outer" and "stablehlo.add" in rest:
+            found.append(f"{name} = reduce{rest}")
+        grows = operation == "broadcast_in_dim" and 1 < sizes[0] < sizes[-1]
+        outer = operation == "multiply" and operands == ["broadcast"] * 2 and "xf" in rest
+        kinds[name] = "broadcast" if grows else "outer" if outer else None
+    return found
+
+
+def _size(tensor):
+    return math.prod(map(int, re.findall(r"(\d+)x", tensor)))
 
 
 def faults(function, platform, *arguments):
@@ -36,7 +62,7 @@ def faults(function, platform, *arguments):
     found = [line for line in products if "dot" in line and "[HIGHEST, HIGHEST]" not in line]
     # With x64 on, a Python number is a float64 scalar until it meets an array.
     found += re.findall(r"tensor<[\dx]+xf64>|stablehlo\.(?!con|broadcast)\w+ .*f64.*", text)
-    return found + re.findall(r"stablehlo\.(?:send|recv|infeed|outfeed)", text)
+    return found + miscompiled(text) + re.findall(r"stablehlo\.(?:send|recv|infeed|outfeed)", text)
 
 
 @pytest.fixture(scope="module", params=["cuda", "tpu"])
@@ -49,40 +75,72 @@ def platform(request):
     jax.clear_caches()
 
 
+def compiled_functions(module):
+    """Those that the module offers as its own, wherever in its package they are written."""
+    homes = (module.__name__, "jdimred.core._bayes")
+    return {
+        name: function
+        for name, function in vars(module).items()
+        if hasattr(function, "lower")
+        and callable(function)
+        and function.__module__.startswith(homes)
+        and name[0] != "_"
+    }
+
+
 def everything(method, x, y, weights):
-    """Call each public function of the method's module."""
+    """The result of each public function of the method's module, by name."""
     model = method.fit(x, y, weights)
     given = {"model": model, "x": x, "z": method.module.transform(model, x)}
-    results = [model]
-    for name, function in vars(method.module).items():
-        own = getattr(function, "__module__", None) in (
-            method.module.__name__,
-            "jdimred.core._bayes",
-        )
-        if not own or not hasattr(function, "lower") or name.startswith("_") or name == "fit":
-            continue
+    results = {"fit": model}
+    for name, function in compiled_functions(method.module).items():
         settings = {"n_components": 2} if method.module is core.factor else {}
         if name == "fit_moments":
             summary = core.moments.fit(x, y, n_classes=3)
-            results.append(function(core.moments.merge(summary, summary), **settings))
+            results[name] = function(core.moments.merge(summary, summary), **settings)
         elif name == "fit_correlation":
-            results.append(function(core.correlation.fit(x).matrix, 100, **settings))
-        else:
-            results.append(function(*(given[p] for p in inspect.signature(function).parameters)))
+            results[name] = function(core.correlation.fit(x).matrix, 100, **settings)
+        elif name != "fit":
+            results[name] = function(*(given[p] for p in inspect.signature(function).parameters))
     return results
+
+
+def shapes_for(method):
+    vectors = (jax.ShapeDtypeStruct(method.shape[:1], kind) for kind in (np.int32, np.float32))
+    return jax.ShapeDtypeStruct(method.shape, np.float32), *vectors
+
+
+def test_every_documented_function_is_covered():
+    covered = {}
+    for method in METHODS.values():
+        name = method.module.__name__.rpartition(".")[2]
+        if name not in covered:
+            covered[name] = set(jax.eval_shape(partial(everything, method), *shapes_for(method)))
+    counts = {"scaler": 5, "pca": 10, "svd": 4, "kernel_pca": 2, "lda": 13, "gda": 6, "factor": 11}
+    assert {name: len(functions) for name, functions in covered.items()} == counts
+    for modules, functions in re.findall(r"^\| (`.*`) \| (.*) \|$", _CORE_PAGE.read_text(), re.M):
+        for module in covered.keys() & set(re.findall(r"`(\w+)`", modules)):
+            # `projection` is not compiled, and `transform` calls it.
+            assert set(re.findall(r"`(\w+)`", functions)) - {"projection"} <= covered[module]
+
+
+def test_a_fault_planted_in_a_package_is_found(platform, monkeypatch):
+    monkeypatch.setattr("jdimred.core.pca._apply.inner", lambda a, b: a @ b.T)
+    # A shape of its own, so that no other test's trace is used, and none uses this one.
+    method = Method(core.pca, {"n_components": 2}, shape=(17, 6))
+    assert faults(partial(everything, method), platform, *shapes_for(method))
 
 
 @pytest.mark.parametrize("name", METHODS | _LARGE)
 def test_full_precision_no_float64_and_no_callback(name, platform):
     method = (METHODS | _LARGE)[name]
-    x = jax.ShapeDtypeStruct(method.shape, np.float32)
-    y, weights = (jax.ShapeDtypeStruct(method.shape[:1], kind) for kind in (np.int32, np.float32))
-    assert not faults(lambda *data: everything(method, *data), platform, x, y, weights)
+    assert not faults(partial(everything, method), platform, *shapes_for(method))
 
 
 def test_rotations_diagnostics_and_folds(platform):
     def functions(x):
         found, checks = core.correlation.fit(x), core.diagnostics
+        gappy = core.correlation.fit(x, pairwise=True)
         return (
             [core.rotation.rotate(x, method=method) for method in core.rotation.METHODS],
             [check(found) for check in (checks.vif, checks.kmo, checks.bartlett_sphericity)],
@@ -90,6 +148,8 @@ def test_rotations_diagnostics_and_folds(platform):
             core.folds.without_each(jax.vmap(core.moments.fit)(x.reshape(3, 10, 3))),
             core.folds.reweighted(x, None, x.T**2),
             checks.parallel_analysis(found, jax.random.key(0), n_samples=30, factors=True),
+            checks.parallel_analysis(gappy, jax.random.key(0), n_samples=30, observed=x > 0),
+            checks.bartlett_sphericity(gappy),
         )
 
     assert not faults(functions, platform, jax.ShapeDtypeStruct((30, 3), np.float32))
@@ -101,6 +161,7 @@ def test_rotations_diagnostics_and_folds(platform):
         lambda x: x @ x,
         lambda x: jnp.matmul(x, x, precision="high"),
         lambda x: x + np.ones(3),
+        lambda x: jnp.sum(x * x[:, None], axis=2),
         lambda x: jax.pure_callback(np.sin, x, x),
     ],
 )

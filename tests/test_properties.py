@@ -1,5 +1,6 @@
 """What must hold for any table. Shapes share one bucket, so that examples do not compile."""
 
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from sklearn.base import clone
+from sklearn.preprocessing import FunctionTransformer
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jdimred
@@ -136,8 +138,30 @@ def test_one_column_and_none(name, rng):
     assert outcome(estimator, x[:, :0], y) is None
 
 
+def excuses(x, y):
+    """The messages that are true of this table."""
+    (n_rows, n_features), counts = x.shape, np.unique(y, return_counts=True)[1]
+    constant = np.ptp(x, axis=0) == 0 if n_rows else np.ones(n_features, bool)
+    square = n_rows == n_features and np.array_equal(x, x.T)
+    gaps = np.abs(np.diff(np.sort(x, axis=0), axis=0))
+    true = {
+        r"Found array with 0 (sample|feature)\(s\)": not x.size,
+        r"X has 1 sample|n_samples=1\b": n_rows == 1,
+        "at least 2 classes|At least 2 classes": counts.size
+        and (len(counts) < 2 or counts.min() < 2),
+        "more rows than classes": n_rows <= 2 * len(counts) + 1,
+        "cannot be greater than the number of members": counts.max(initial=0) < 2,
+        r"n_features=1\b": n_features == 1,
+        "Nothing varies in column": constant.any(),
+        "Every column of X is constant|No feature in X meets": constant.all(),
+        "correlation or covariance matrix": square,
+        "too large or too small to square": ((gaps > 1e150) | ((gaps > 0) & (gaps < 1e-150))).any(),
+    }
+    return [pattern for pattern, holds in true.items() if holds]
+
+
 def outcome(estimator, x, y):
-    """The finite scores, or None after an error of ours."""
+    """The finite scores, or None after an error that names a real fault of the table."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         try:
             found = scores(estimator, x, y)
@@ -147,9 +171,17 @@ def outcome(estimator, x, y):
             assert len(found) == len(x)
             assert np.isfinite(found).all()
             return found
-    causes = ("sample", "class", "column", "feature", "too large", "rows")
-    assert any(cause in reason for cause in causes), reason
+    assert any(re.search(pattern, reason) for pattern in excuses(x, y)), reason
     return None
+
+
+@pytest.mark.parametrize("message", ["X has 1 sample(s).", "Nothing varies in column 0.", "rows"])
+def test_an_error_that_is_not_true_of_the_table_is_caught(message, rng):
+    def refuse(x):
+        raise ValueError(message)
+
+    with pytest.raises(AssertionError):
+        outcome(FunctionTransformer(refuse), *labelled(rng))
 
 
 @pytest.mark.parametrize(("n_rows", "names"), [(60, ALL), (12_000, ("pca", "lda"))])
@@ -171,9 +203,10 @@ def test_one_thread_may_end_the_blas_limit_that_another_began():
 
     with threadpool_limits(2), ThreadPoolExecutor(1) as other:
         usual = counts()
-        threads.serial_lapack.__enter__()
+        hold = threads.serial_lapack(True)
+        hold.__enter__()
         assert set(counts()) <= {1}
-        other.submit(threads.serial_lapack.__exit__).result()
+        other.submit(hold.__exit__).result()
         assert counts() == usual
 
 

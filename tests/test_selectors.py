@@ -121,7 +121,6 @@ def test_a_pipeline_in_a_grid_search(data):
         (lambda x, y: RFE(step=0).fit(x, y), "step"),
         (lambda x, y: RFE().fit(x, y, np.full(60, 1 / 60)), "sums to 1"),
         (lambda x, y: RFE().fit(x, np.where(y, x[:, 0], np.nan)), "y contains NaN"),
-        (lambda x, y: SequentialFeatureSelector(cv="loo").fit(x, x[:, 0]), "R² is not defined"),
         (lambda x, y: SequentialFeatureSelector(direction="up").fit(x, y), "direction"),
         (lambda x, y: ForestSelector().fit(x, y, y - 1), "not negative"),
         (lambda x, y: ForestSelector().fit(x, 0 * y), "2 classes"),

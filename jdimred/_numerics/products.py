@@ -36,6 +36,17 @@ def inner(a: Array, b: Array) -> Array:
     return jnp.tensordot(a, b, (1, 1), precision=lax.Precision.HIGHEST)
 
 
+def times_each(matrices: Array, vectors: Array) -> Array:
+    """``matrices[i] @ vectors[i]`` (n, k), for matrices (n or 1, k, k).
+
+    A sum over the product of two broadcast factors must never be written. JAX 0.10.2 on a CPU
+    fuses it with a following product, and then gets rows from 1024 on wrong.
+    """
+    if len(matrices) == 1:
+        return inner(vectors, matrices[0])
+    return jnp.einsum("nij,nj->ni", matrices, vectors, precision=lax.Precision.HIGHEST)
+
+
 def squared_lengths(rows: Array) -> Array:
     if namespace(rows) is np:
         return np.vecdot(rows, rows)
@@ -94,3 +105,12 @@ def with_diagonal(matrix: Array, diagonal: ArrayLike) -> Array:
     """``matrix`` with its diagonal replaced."""
     index = jnp.arange(matrix.shape[0])
     return jnp.where(index == index[:, None], diagonal, matrix)
+
+
+def mirrored(matrix: Array, counted: ArrayLike = True) -> Array:
+    """The symmetric matrix of a triangle, if the other's ``counted`` cells are all 0 or NaN."""
+    index = jnp.arange(matrix.shape[0])
+    below, filled = index < index[:, None], counted & (jnp.abs(matrix) > 0)
+    has_lower, has_upper = jnp.any(filled & below), jnp.any(filled & below.T)
+    blank = (below & has_upper & ~has_lower) | (below.T & has_lower & ~has_upper)
+    return jnp.where(blank, matrix.T, matrix)

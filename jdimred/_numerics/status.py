@@ -50,6 +50,8 @@ class Status(enum.IntFlag):
     """The correlation matrix is not positive definite, so there are no test statistics."""
     SMOOTHED = 1 << 22
     """Pairwise correlations were changed to make their matrix positive definite."""
+    TIED = 1 << 23
+    """Two axes have one eigenvalue. Any rotation of them is as good, so they have no derivative."""
 
 
 FATAL = (1 << 16) - 1

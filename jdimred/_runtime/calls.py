@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.backend import get_backend
 
 from jdimred._numerics import hardware
+from jdimred._runtime import forks
 
 Settings = dict[str, Any]
 Fixed = tuple[tuple[str, Any], ...]
@@ -26,6 +27,7 @@ def make_room() -> None:
     JAX keeps every program of a module-level ``jit``, such as the stages of a fit in windows.
     """
     global _unreleasable
+    forks.require_own_threads()
     backend = get_backend()
     if len(backend.live_executables()) > _MOST_EXECUTABLES + _unreleasable:
         jax.clear_caches()
@@ -74,6 +76,7 @@ def _jit(function: Callable[..., Any], platform: str, **options: Any) -> Any:
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """``jax.jit`` with the compiler options that suit the platform in use."""
+    forks.require_own_threads()
     return _jit(function, hardware.platform(), **options)
 
 
@@ -101,6 +104,7 @@ def call(
     **keyed_data: Any,
 ) -> Any:
     """Call ``function``, mapped over the first axis of all data if ``stacked``."""
+    forks.require_own_threads()
     fixed, traced = split(settings or {})
     if isinstance(data[-1], jax.core.Tracer):
         return _invoke(function, fixed, stacked, data, keyed_data, traced)

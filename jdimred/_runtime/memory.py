@@ -40,6 +40,6 @@ def fits(need: Need, dtype: np.dtype) -> bool:
 def require(need: Need, dtype: np.dtype) -> None:
     if not fits(need, dtype):
         raise MemoryError(
-            f"This fit needs at least {need.cells * dtype.itemsize / 1e9:,.1f} GB for {need.what} "
+            f"This needs at least {need.cells * dtype.itemsize / 1e9:,.1f} GB for {need.what} "
             f"in {dtype}, but the device has {capacity() / 1e9:,.1f} GB. {need.alternative}"
         )

@@ -80,7 +80,8 @@ def cast(tree: Model, dtype: np.dtype) -> Model:
     def converted(leaf: AnyArray) -> AnyArray:
         if leaf.dtype == dtype or leaf.dtype.kind != "f":
             return leaf
-        with precision(leaf.dtype, dtype):
+        # A float64 model's log probability may be below all that float32 has.
+        with precision(leaf.dtype, dtype), np.errstate(over="ignore"):
             return leaf.astype(dtype)
 
     return jax.tree.map(converted, tree)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,9 +13,12 @@ from scipy.sparse import issparse
 
 from jdimred._numerics import hardware
 from jdimred._numerics.tables.rows import Rows
-from jdimred._runtime import buckets, calls, placement, threads
+from jdimred._runtime import buckets, calls, forks, memory, placement, threads
 from jdimred._runtime.placement import FLOAT32, FLOAT64, AnyArray
 from jdimred._runtime.tables import blas_rows, host_rows, shards, sparse_rows
+
+# Of a derived matrix: a temporary, the result, and its copy on the host.
+_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,7 @@ def _fit_spread(job: Job, x: jax.Array, data: Dataset) -> Any:
 
 def fit(job: Job, data: Dataset) -> Any:
     """The fitted model: on the device for a device table, else in NumPy arrays."""
+    forks.require_own_threads()
     x, dtype = data.x, job.dtype(data.x)
     if must_narrow(dtype) and issparse(x):
         return placement.cast(fit(job, replace(data, x=x.astype(FLOAT32))), FLOAT64)
@@ -193,6 +198,7 @@ def apply(function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool =
     """
     if isinstance(x, jax.core.Tracer):
         return function(model, x)
+    forks.require_own_threads()
     dtype = placement.result_dtype(x)
     if issparse(x):
         return np.concatenate([apply(function, model, part) for part in sparse_rows.dense_parts(x)])
@@ -208,7 +214,7 @@ def apply(function: Callable[..., Any], model: Any, x: AnyArray, inverse: bool =
         table = buckets.padded(x, (buckets.for_rows(*x.shape), x.shape[1]))
         effort = calls.effort_for(len(table) * max(x.shape[1], widest(model)))
         result = np.asarray(calls.call(function, model, table, effort=effort))[: len(x)]
-        return np.array(result, dtype if result.dtype.kind == "f" else None)
+        return placement.cast(result.copy(), dtype)
 
 
 def _beside(model: Any, x: jax.Array) -> Any:
@@ -230,6 +236,19 @@ def _apply_narrowed(
     return jax.device_put(result, x.sharding) if isinstance(x, jax.Array) else result
 
 
+def _require_room(function: Callable[..., Any], model: Any, stacked: bool) -> None:
+    """Refuse a result that cannot fit. A wide model is far smaller than its (d, d) matrices."""
+    leaf = jax.tree.leaves(model)[0]
+    members = len(leaf) if stacked else 1
+    if memory.fits(memory.Need(_COPIES * members * widest(model, stacked) ** 2), leaf.dtype):
+        return
+    shapes = jax.eval_shape(jax.vmap(function) if stacked else function, model)
+    largest = max(jax.tree.leaves(shapes), key=lambda part: part.size)
+    what = f"a {' x '.join(f'{size:,}' for size in largest.shape)} matrix"
+    need = memory.Need(_COPIES * largest.size, what, "Use fewer columns.")
+    memory.require(need, leaf.dtype)
+
+
 def derive(
     function: Callable[..., Any],
     model: Any,
@@ -239,5 +258,6 @@ def derive(
     """``function(model)``, in the place of the model."""
     leaf = jax.tree.leaves(model)[0]
     with placement.precision(FLOAT32 if must_narrow(leaf.dtype) else leaf.dtype):
+        _require_room(partial(function, **settings or {}), model, stacked)
         result = calls.call(function, model, stacked=stacked, settings=settings)
     return result if isinstance(leaf, jax.Array) else placement.to_host(result)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
@@ -74,36 +75,61 @@ def _set_blas_threads(counts: list[int]) -> None:
             library.clear_controlling_thread()
 
 
-class _SerialLapack:
+class _Limit:
     """Holds BLAS to one thread while any fit asks for that, and then restores it.
 
     After a threaded call BLAS's workers spin for a tenth of a second on the cores that XLA
     and our own lanes need, which costs far more than threads gain on a small factorisation.
+    Both steps can be repeated, so that Ctrl-C in the middle of one is made good.
     """
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._usual: list[int] = []
+        self._lock = threading.RLock()
+        self._holders: set[int] = set()
+        self._usual: list[int] | None = None
 
     def __call__(self, wanted: bool) -> AbstractContextManager[None]:
-        return self if wanted else nullcontext()
+        return _Hold(self) if wanted else nullcontext()
 
     @property
     def is_held(self) -> bool:
-        return self._users > 0
+        return bool(self._holders)
 
-    def __enter__(self) -> None:
+    def acquire(self, holder: int) -> None:
         with self._lock:
-            if not self._users:
+            self._holders.add(holder)
+            if self._usual is None:
                 self._usual = [library.num_threads for library in _blas()]
                 _set_blas_threads([1] * len(self._usual))
-            self._users += 1
+
+    def release(self, holder: int) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if not self._holders and self._usual is not None:
+                _set_blas_threads(self._usual)
+                self._usual = None
+
+
+class _Hold:
+    def __init__(self, limit: _Limit) -> None:
+        self._limit = limit
+        # For a Ctrl-C that lands just as `__exit__` is entered.
+        self._when_dropped = weakref.finalize(self, limit.release, id(self))
+
+    def __enter__(self) -> None:
+        try:
+            self._limit.acquire(id(self))
+        except BaseException:
+            self._when_dropped()
+            raise
 
     def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                _set_blas_threads(self._usual)
+        try:
+            self._limit.release(id(self))
+        except BaseException:
+            self._when_dropped()
+            raise
+        self._when_dropped.detach()
 
 
-serial_lapack = _SerialLapack()
+serial_lapack = _Limit()

@@ -1,6 +1,5 @@
 """Fit each method to a prepared table, and gather what is worth showing."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -123,25 +122,14 @@ def gda(data: Prepared, k: int | None, kernel: str, standardize: bool, cv: int |
     return result
 
 
-def _is_correlation_matrix(x: np.ndarray) -> bool:
-    return x.shape == x.T.shape and np.allclose(x, x.T) and all(np.diag(x) > 0)
-
-
 def _parallel_analysis(source: dict[str, Any], n_columns: int) -> Any:
-    if n_columns > _MOST_SIMULATED_COLUMNS:
-        return None
-    # Factors need an inverse, which dependent columns and wide tables lack.
-    with suppress(ValueError):
-        return jdimred.parallel_analysis(**source, kind="factors")
-    return jdimred.parallel_analysis(**source)
+    return None if n_columns > _MOST_SIMULATED_COLUMNS else jdimred.parallel_analysis(**source)
 
 
 def fa(
     data: Prepared, k: int | None, rotation: str | None, method: str, n_samples: int | None
 ) -> Result:
     x = data.features
-    if n_samples is None and _is_correlation_matrix(x.to_numpy()):
-        raise ValueError("This is a correlation matrix. Pass --n-samples with its number of rows.")
     missing = "pairwise" if n_samples is None and x.isna().any(axis=None) else None
     source = (
         {"correlation": x, "n_samples": n_samples} if n_samples else {"x": x, "missing": missing}
@@ -163,6 +151,8 @@ def fa(
     result.listings["loadings"].columns["Uniqueness"] = model.uniquenesses_
     for name in ("chi_square", "dof", "p_value", "rmsea", "tli", "bic"):
         result.facts[name] = getattr(model, f"{name}_")
+    if missing:
+        result.facts["corrected_chi_square"] = model.corrected_chi_square_
     if not np.array_equal(model.factor_correlation_, np.eye(k)):
         between = by_axis(model, model.factor_correlation_)
         result.listings["factor_correlations"] = Listing("Correlation", [*between], between, "z.3f")

@@ -133,6 +133,15 @@ def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
         label = shared.label or (None if Path(source).is_file() else tables.BUNDLED.get(source))
         named = (shared.drop or (), shared.text or (), shared.number or ())
         choices = tables.Choices(label, *named, for_correlations=command == "fa")
+        if (
+            command in ("pca", "fa")
+            and tables.complete_matrix(table)
+            and not settings.get("n_samples")
+        ):
+            raise ValueError(
+                "This is a correlation or covariance matrix, not a table of observations. "
+                "To factor it, run: jdimred fa FILE --n-samples N"
+            )
         return method(tables.prepare(table, choices), **settings)
 
     return _guarded(lambda: _each(shared, analyse, {"command": command, "settings": settings}))

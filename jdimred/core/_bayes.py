@@ -8,15 +8,20 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdimred._numerics.products import inner, squared_lengths
-from jdimred._numerics.tables.rows import as_table, map_rows
+from jdimred._numerics.scales import eps
+from jdimred._numerics.tables.rows import as_table, map_rows, working_dtype
 
 _FEW_CLASSES = 16
 _FEW_AXES = 8
+_MAX_DIFFERENCES = 1 << 22
 _MOST_ROUNDING = 1e-4
+_TIES_FROM = 1e-2
+# The distances between all pairs of classes are kept for at most this many.
+_MANY_CLASSES = 4096
 
 
 class Classifier(Protocol):
@@ -32,7 +37,8 @@ class Classifier(Protocol):
 
 def _half_squares(a: Array, b: Array) -> Array:
     if a.shape[1] > _FEW_AXES:
-        return jnp.sum((a[:, None, :] - b) ** 2, axis=2) / 2
+        at_once = min(max(_MAX_DIFFERENCES // b.size, 1), len(a))
+        return lax.map(lambda row: squared_lengths(b - row) / 2, a, batch_size=at_once)
     # XLA's sum over so short an axis is many times slower.
     return reduce(add, ((a[:, axis, None] - b[:, axis]) ** 2 for axis in range(a.shape[1]))) / 2
 
@@ -45,7 +51,7 @@ def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Ar
     project, centroids, (n_features, width) = model.spherical()
     x, absent = as_table(x, n_features), model.priors == 0
     log_priors = jnp.where(absent, -jnp.inf, jnp.log(jnp.where(absent, 1, model.priors)))
-    many = _FEW_CLASSES < len(centroids) < len(x) / 2
+    many = _FEW_CLASSES < len(centroids) < min(len(x) / 2, _MANY_CLASSES)
     apart = _half_squares(centroids, centroids) if many else None
 
     def of_tile(tile: Array) -> Array:
@@ -77,13 +83,16 @@ def linear_offsets(model: Classifier) -> np.ndarray | None:
 def decision_function(model: Classifier, x: ArrayLike) -> Array:
     """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second.
 
-    For scores z they are ``z' centroid - |centroid|^2 / 2 + log prior``.
+    For scores z they are ``z' centroid - |centroid|^2 / 2 + log prior``. If a class is so far out
+    that these would round to ties, ``|z|^2 / 2`` is taken from all of a row's.
     """
+    rounding = eps(working_dtype(jnp.result_type(x))) * squared_lengths(model.spherical()[1])
 
     def discriminants(z: Array, joint: Array) -> Array:
         if joint.shape[1] == 2:
             return joint[:, 1] - joint[:, 0]
-        return joint + jnp.sum(z**2, axis=1, keepdims=True) / 2
+        shared = jnp.sum(z**2, axis=1, keepdims=True) / 2
+        return jnp.where(jnp.max(rounding) > _TIES_FROM, joint, joint + shared)
 
     return _classify(model, x, discriminants)
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import eigen
 from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import lapack
-from jdimred._numerics.products import matmul, with_diagonal
+from jdimred._numerics.products import matmul, mirrored, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, working_dtype
@@ -20,6 +20,8 @@ from jdimred.core._model import location, model, static
 from jdimred.core.moments import Moments, accumulate, census, freedom, is_coarse, pool
 
 _LEAST_SMOOTHED_EIGENVALUE = 1e-4
+# A pivot this many times its rounding has over three digits.
+_RESOLVED = 3000
 
 
 @model
@@ -38,6 +40,8 @@ class Correlation:
     smoothing : float
         The most that any correlation was moved to make the matrix positive definite.
     status : int
+    pair_counts : (d, d) or None
+        For pairwise correlations, the weight behind each.
     """
 
     mean: Array = location()
@@ -48,6 +52,7 @@ class Correlation:
     smoothing: Array
     status: Array
     data_eps: float = static()
+    pair_counts: Array | None = None
 
     @property
     def rounding(self) -> Array:
@@ -116,8 +121,9 @@ def _from_pairs(
     norms = reciprocal(root(jnp.where(defined, scatters, 0)))
     matrix = with_diagonal((products - firsts * means.T) * norms * norms.T, varies)
     matrix = (matrix + matrix.T) / 2
-    smooth = rarely(is_indefinite(matrix, data_eps), lambda: _smoothed(matrix), matrix)
-    smoothing = jnp.max(jnp.abs(smooth - matrix))
+    indefinite = is_indefinite(matrix, data_eps)
+    smooth = rarely(indefinite, lambda: _smoothed(matrix), matrix)
+    smoothing = jnp.where(indefinite, jnp.max(jnp.abs(smooth - matrix)), 0)
 
     status = unless_fatal(status, flag(~jnp.isfinite(products), Status.NON_FINITE))
     status = freedom(total, status, 1)[1]
@@ -127,8 +133,8 @@ def _from_pairs(
     )
     mean = centre + jnp.diagonal(means) * unit
     scale = varies * unit * root(jnp.diagonal(scatters * reciprocal(counts)))
-    found = Correlation(mean, scale, smooth, total[0], jnp.min(counts), smoothing, status, data_eps)
-    return spoil(found, status)
+    parts = (mean, scale, smooth, total[0], jnp.min(counts), smoothing, status)
+    return spoil(Correlation(*parts, data_eps, counts), status)
 
 
 @partial(jax.jit, static_argnames=("pairwise", "dtype"))
@@ -160,12 +166,15 @@ def of_rows(rows: Rows, pairwise: bool) -> Correlation:
 def from_matrix(
     matrix: ArrayLike, n_samples: ArrayLike, *, dtype: DTypeLike | None = None
 ) -> Correlation:
-    """Check a correlation or covariance ``matrix`` (d, d) of ``n_samples`` rows, and scale it."""
+    """Check a correlation or covariance ``matrix`` (d, d) of ``n_samples`` rows, and scale it.
+
+    One triangle is enough, if the other is all NaN or zero.
+    """
     matrix = as_table(matrix)
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"A correlation matrix must be square, got shape {matrix.shape}.")
     data_eps = eps(working_dtype(matrix.dtype))
-    matrix = matrix.astype(working_dtype(matrix.dtype if dtype is None else dtype))
+    matrix = mirrored(matrix.astype(working_dtype(matrix.dtype if dtype is None else dtype)))
     total = jnp.asarray(n_samples, matrix.dtype)
     scale = root(jnp.diagonal(matrix))
     scaled = matrix * reciprocal(scale) * reciprocal(scale)[:, None]
@@ -190,6 +199,6 @@ def log_determinant(correlation: Correlation) -> tuple[Array, Array]:
     least = jnp.min(pivots)
     enough_rows = correlation.n_samples > matrix.shape[0]
     regular = enough_rows & (least > correlation.rounding)
-    doubtful = enough_rows & ~(regular & (least > eps(matrix.dtype) ** 0.5))
+    doubtful = enough_rows & ~(regular & (least > _RESOLVED * eps(matrix.dtype)))
     status = flag(enough_rows & ~regular, Status.SINGULAR) | flag(doubtful, Status.UNRESOLVED)
     return jnp.where(regular, jnp.sum(jnp.log(pivots)), jnp.nan), status

@@ -1,5 +1,6 @@
 """What to ask of a correlation matrix before factoring it."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,8 +12,9 @@ from jdimred._numerics import eigen, hardware
 from jdimred._numerics.control import rarely
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import matmul, with_diagonal
-from jdimred._numerics.scales import reciprocal
+from jdimred._numerics.scales import reciprocal, root
 from jdimred.core.correlation import Correlation, log_determinant
+from jdimred.core.correlation import fit as correlations_of
 
 
 def chi_square_tail(statistic: Array, dof: Array) -> Array:
@@ -63,8 +65,16 @@ def kmo(correlation: Correlation) -> tuple[Array, Array]:
 
 @jax.jit
 def bartlett_sphericity(correlation: Correlation) -> tuple[Array, Array, Array]:
-    """Chi-square, degrees of freedom and p-value for no correlation at all; NaN if singular."""
-    size = correlation.matrix.shape[0]
+    """Chi-square, degrees of freedom and p-value for no correlation at all; NaN if singular.
+
+    A pairwise correlation is first shrunk to the noise that one of all rows would have.
+    """
+    size, counts = correlation.matrix.shape[0], correlation.pair_counts
+    if counts is not None:
+        shrunk = correlation.matrix * root((counts - 1) / (correlation.n_samples - 1))
+        correlation = replace(
+            correlation, matrix=with_diagonal(shrunk, jnp.diagonal(correlation.matrix))
+        )
     statistic = -log_determinant(correlation)[0] * (correlation.n_samples - 1 - (2 * size + 5) / 6)
     dof = jnp.asarray(size * (size - 1) / 2, statistic.dtype)
     return statistic, dof, chi_square_tail(jnp.maximum(statistic, 0), dof)
@@ -84,14 +94,20 @@ def parallel_analysis(
     n_samples: int,
     n_replicates: int = 200,
     factors: bool = False,
+    observed: Array | None = None,
 ) -> tuple[Array, Array]:
     """The eigenvalues (m,), and those (n_replicates, m) of independent normal columns.
 
     ``m = min(d, n_samples - 1)``. With ``factors`` the diagonal holds squared multiple
     correlations. Reference: Horn, Psychometrika 30 (1965).
+
+    For pairwise correlations, ``observed`` (r, d) marks the cells that the rows have, and the noise
+    gets the same gaps. If r is below ``n_samples``, each row stands for several.
     """
     size, dtype = correlation.matrix.shape[0], correlation.matrix.dtype
     rank = min(size, n_samples - 1)
+    if correlation.pair_counts is not None and observed is None:
+        raise ValueError("Pairwise correlations need `observed`, such as ~isnan(x).")
     if factors and rank < size:
         raise ValueError("Squared multiple correlations need more rows than columns.")
 
@@ -103,12 +119,19 @@ def parallel_analysis(
         pair = (triangle, triangle.T) if factors else (triangle.T, triangle)
         return _spectrum(matmul(*pair), factors)
 
+    def replicate_with_gaps(key: Array, observed: Array) -> Array:
+        noise = jnp.where(observed, jax.random.normal(key, observed.shape, dtype), jnp.nan)
+        matrix = correlations_of(noise, pairwise=True).matrix * (len(noise) / n_samples) ** 0.5
+        return _spectrum(with_diagonal(matrix, 1), factors)[:rank]
+
     diagonal_key, key = jax.random.split(key)
-    freedoms = n_samples - 1 - jnp.arange(rank, dtype=dtype)
-    squares = jax.random.chisquare(diagonal_key, freedoms, (n_replicates, rank), dtype)
-    at_once = min(max(hardware.tile_rows(size, dtype.itemsize) // rank, 1), n_replicates)
-    draws = (jax.random.split(key, n_replicates), squares)
-    simulated = lax.map(replicate, draws, batch_size=at_once)
-    observed = _spectrum(correlation.matrix, factors)[:rank]
+    keys = jax.random.split(key, n_replicates)
+    if observed is None:
+        freedoms = n_samples - 1 - jnp.arange(rank, dtype=dtype)
+        squares = jax.random.chisquare(diagonal_key, freedoms, (n_replicates, rank), dtype)
+        at_once = min(max(hardware.tile_rows(size, dtype.itemsize) // rank, 1), n_replicates)
+        simulated = lax.map(replicate, (keys, squares), batch_size=at_once)
+    else:
+        simulated = lax.map(partial(replicate_with_gaps, observed=observed), keys)
     usable = log_determinant(correlation)[0] if factors else correlation.n_samples
-    return observed + 0 * usable, simulated
+    return _spectrum(correlation.matrix, factors)[:rank] + 0 * usable, simulated

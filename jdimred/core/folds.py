@@ -71,7 +71,7 @@ def reweighted(
         return matmul(own, by_class.reshape(len(z), -1)), inner(own, products)
 
     numbered = replace(rows, labels=jnp.arange(rows.n_rows))  # type: ignore[type-var]
-    totals, products = numbered.sum(Partial(term), width=len(first))
+    totals, products = numbered.sum(Partial(term), width=max(len(first), n_classes * size))
 
     def finish(own: Array, totals: Array, products: Array) -> tuple[Moments, Array]:
         counts, _, status = moments.census(own, rows.labels, n_classes)

@@ -141,12 +141,9 @@ def _finish(
     return spoil(fitted, status)
 
 
-@partial(jax.jit, static_argnames="n_classes")
-def _weigh(
-    weights: Array, labels: Array, priors: ArrayLike | None, status: Array, n_classes: int
-) -> tuple[Classes, Array]:
-    counts, first, flags = moments.census(weights, labels, n_classes)
-    return discriminant.weigh_classes(counts, priors, status | flags), first
+@jax.jit
+def _weigh(counts: Array, priors: ArrayLike | None, status: Array, flags: Array) -> Classes:
+    return discriminant.weigh_classes(counts, priors, status | flags)
 
 
 @partial(
@@ -184,7 +181,7 @@ def fit(
         from tables (n, d) and (m, d) to their (n, m) kernel.
     gamma : float or (d,), optional
         One over the total variance by default (for "poly", over the mean squared norm). For
-        "rbf" it is that of the ordinary rows, if a few wild ones raise it more than fiftyfold.
+        "rbf" it is that within groups, if wild rows or far groups raise it over fiftyfold.
         A vector gives each column its own width.
     ridge : float
         The penalty, in units of the total variance in feature space.
@@ -199,14 +196,15 @@ def fit(
     n_components = discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
     ridge = jnp.asarray(ridge, rows.dtype)
-    _, configured, origin, status = kernels.configure(rows, kernel, gamma, degree, coef0)
-    classes, first = _weigh(rows.weights, rows.labels, priors, status, n_classes)
+    counts, first, flags = moments.census_of(rows, n_classes)
+    _, configured, origin, status = kernels.configure(rows, counts, kernel, gamma, degree, coef0)
+    classes = _weigh(counts, priors, status, flags)
     basis = None
     if n_landmarks is None:
         tile, basis = kernel_matrix.own_basis(configured, origin, rows)
         solution = kernel_axes.exact(configured, origin, tile, basis is not None, classes, ridge)
     else:
-        landmarks = rows.sample(n_landmarks, key)
+        landmarks = kernel_matrix.draw_landmarks(rows, n_landmarks, key)
         summary = kernel_matrix.summarise(
             configured, origin, rows, landmarks, first, classes.counts, classes.status
         )

@@ -68,7 +68,10 @@ class KernelPCAModel:
 
 
 class _Solution(NamedTuple):
-    """Axes as rows of dual coefficients, the basis rows' scores, and the error of the values."""
+    """Axes as rows of dual coefficients, the basis rows' scores, and the error of the values.
+
+    ``inexact`` marks the axes that the solver has blurred, although their values are above that.
+    """
 
     basis: Array
     present: Array
@@ -77,6 +80,7 @@ class _Solution(NamedTuple):
     dual: Array
     scores: Array
     errors: Array
+    inexact: Array
     status: Array
 
 
@@ -107,11 +111,11 @@ def _exact(kernel: Kernel, origin: Array, tile: Tile, of_products: bool, count: 
     fixed, block = lax.stop_gradient(operator), eigen.krylov_block_size(count)
     if size >= 24 * block:
         guess, tolerance = jnp.zeros((block, size), weights.dtype), eps(weights.dtype) ** 0.5
-        pairs, unfinished = eigen.krylov_eigenpairs(fixed, guess, count, tolerance)
-        status |= flag(unfinished, Status.NOT_CONVERGED)
+        found = eigen.krylov_eigenpairs(fixed, guess, count, tolerance)
+        status |= flag(found.unfinished, Status.NOT_CONVERGED)
     else:
-        pairs = eigen.leading_eigenpairs(_centred(*fixed.args), count)
-    values, vectors = eigen.differentiable(operator, pairs)
+        found = eigen.leading_spectrum(_centred(*fixed.args), count)
+    values, vectors = eigen.differentiable(operator, found.pairs)
     shares = weights / jnp.sum(weights)
     dual = vectors * root(weights) * reciprocal(root(values))[:, None]
     dual = dual - jnp.sum(dual, axis=1, keepdims=True) * shares
@@ -123,7 +127,8 @@ def _exact(kernel: Kernel, origin: Array, tile: Tile, of_products: bool, count: 
         matmul(jnp.abs(diagonal), weights) * jnp.sum(weights != 0, dtype=shares.dtype) ** -0.5
     )
     errors = eps(weights.dtype) * jnp.full_like(values, 2 * rounding + 4 * values[0])
-    return _Solution(basis, weights != 0, kernel_means, values, dual, scores, errors, status)
+    parts = (kernel_means, values, dual, scores, errors, found.is_blurred())
+    return _Solution(basis, weights != 0, *parts, status)
 
 
 @partial(jax.jit, static_argnames="count")
@@ -133,21 +138,28 @@ def _in_span(basis: Array, own: Array, features: moments.Moments, count: int) ->
     factor = lapack.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
     scatter, kernel_means = features.scatter, features.means[0]
     whitened = lapack.forward(factor, lapack.forward(factor, scatter).T)
-    values, vectors = eigen.leading_eigenpairs((whitened + whitened.T) / 2, count)
+    found = eigen.leading_spectrum((whitened + whitened.T) / 2, count)
+    values, vectors = found.pairs
     dual = lapack.backward(factor, vectors)
     rounding = eps(own.dtype) * (matmul(dual**2, jnp.diagonal(scatter)) + 4 * values[0])
     # To first order, this is the share of each axis's variance that the ridge cost.
-    cost = ridge * jnp.sum(dual**2, axis=1)
+    inexact = (ridge * jnp.sum(dual**2, axis=1) > 3e-3) | found.is_blurred()
     status = flag(jnp.isnan(factor[-1, -1]), Status.NOT_POSITIVE_DEFINITE)
-    status = unless_fatal(features.status, status | flag(cost > 3e-3, Status.UNRESOLVED))
+    status = unless_fatal(features.status, status)
     scores, present = inner(dual, own - kernel_means), jnp.ones(len(own), bool)
-    return _Solution(basis, present, kernel_means, values, dual, scores, rounding, status)
+    return _Solution(basis, present, kernel_means, values, dual, scores, rounding, inexact, status)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="counted")
 def _finish(
-    kernel: Kernel, origin: Array, columns: moments.Moments, found: _Solution, status: Array
+    kernel: Kernel,
+    origin: Array,
+    columns: moments.Moments,
+    found: _Solution,
+    status: Array,
+    counted: bool,
 ) -> KernelPCAModel:
+    """Unless ``counted``, the axes asked for are all those that can be had."""
     # Centring costs a dimension, and the linear kernel has no more than the columns.
     most = jnp.sum(found.present) - (jnp.sum(found.present) >= columns.counts[0])
     most = jnp.minimum(most, len(origin)) if kernel.form == "linear" else most
@@ -155,9 +167,17 @@ def _finish(
     kept = jnp.cumsum(~(wanted & (found.values > 4 * found.errors))) == 0
     status = moments.freedom(columns.counts, status, 1)[1]
     status = unless_fatal(status, flag(~jnp.isfinite(found.kernel_means), Status.OUT_OF_RANGE))
-    unresolved = flag(wanted & (found.values < _RESOLVED * found.errors), Status.UNRESOLVED)
-    status = unless_fatal(status, found.status | unresolved)
+    weak = wanted & (found.inexact | (found.values < _RESOLVED * found.errors))
+    if kernel.form == "linear":
+        squares = columns.spread(1) ** 2 * kernel.gamma
+        limit = _RESOLVED * found.errors[0]
+        weak &= ~spectrum.is_only_dependence(origin.dtype, squares, limit)
+    elif not counted:
+        weak &= origin.dtype != jnp.float64
     values = jnp.where(kept, found.values, 0)
+    status = unless_fatal(
+        status, found.status | flag(weak, Status.UNRESOLVED) | eigen.tie_flag(values)
+    )
     scores, dual = (jnp.where(kept[:, None], part, 0) for part in (found.scores, found.dual))
     sign = eigen.signs(scores, columns.data_eps)
     fitted = KernelPCAModel(
@@ -196,19 +216,21 @@ def fit(
     """
     rows, n_landmarks = kernels.plan(as_rows(x, None, weights, dtype), kernel, degree, n_landmarks)
     count = spectrum.count_axes(n_components, n_landmarks or rows.n_rows)
-    columns, configured, origin, status = kernels.configure(rows, kernel, gamma, degree, coef0)
+    counts, first, _ = moments.census_of(rows, 1)
+    columns, configured, origin, status = kernels.configure(
+        rows, counts, kernel, gamma, degree, coef0
+    )
     basis = None
     if n_landmarks is None:
         tile, basis = kernel_matrix.own_basis(configured, origin, rows)
         found = _exact(configured, origin, tile, basis is not None, count)
     else:
-        counts, first, _ = moments.census(rows.weights, rows.labels, 1)
-        landmarks = rows.sample(n_landmarks, key)
+        landmarks = kernel_matrix.draw_landmarks(rows, n_landmarks, key)
         summary = kernel_matrix.summarise(
             configured, origin, rows, landmarks, first, counts, status
         )
         found = _in_span(*summary, count)
-    fitted = _finish(configured, origin, columns, found, status)
+    fitted = _finish(configured, origin, columns, found, status, n_components is not None)
     return fitted if basis is None else replace(fitted, basis=basis)
 
 

@@ -8,6 +8,7 @@ Reference: Venables and Ripley, *Modern Applied Statistics with S* (2002), secti
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
 from jdimred._numerics.products import inner, matmul, with_diagonal
-from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.scales import eps, reciprocal, root, two_sum
 from jdimred._numerics.status import Status, flag, spoil, unless_fatal
 from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, map_rows
 from jdimred._numerics.tables.sparse import Centred, SparseRows
@@ -26,7 +27,11 @@ from jdimred.core._bayes import predict_log_proba as predict_log_proba
 from jdimred.core._bayes import predict_proba as predict_proba
 from jdimred.core._model import location, model, static
 from jdimred.core._solvers import discriminant, within_class
-from jdimred.core.moments import Moments, accumulate, centred_means, deviations, is_coarse
+from jdimred.core.moments import Moments, accumulate, deviations, is_coarse
+
+SOLVERS = ("cholesky", "svd")
+# In standard deviations. The axes take a class that is further from the others to be this far.
+_FURTHEST = 1e10
 
 
 @model
@@ -97,7 +102,54 @@ def _structure(
     return covariance.T * reciprocal(axis_std) * reciprocal(column_std)[:, None]
 
 
-@partial(jax.jit, static_argnames=("n_components", "always_shrink", "sweep"))
+def _within(moments: Moments, wide_rows: Tile | Centred | None) -> Array | Centred:
+    """The within-class correlation, in the form that `within_class` takes."""
+    norm = reciprocal(root(moments.scaled_squares))
+    if wide_rows is None:
+        return moments.scaled_scatter * norm * norm[:, None]
+    if isinstance(wide_rows, Centred):
+        return replace(wide_rows, factor=wide_rows.factor * norm)
+    drift = (moments.mean_residuals / moments.unit).at[wide_rows.labels].get(mode="clip")
+    within = deviations(moments.means, moments.unit, wide_rows) - drift
+    return within * root(wide_rows.weights)[:, None] * norm
+
+
+class _Frame(NamedTuple):
+    """The origin, the class means less it, and `discriminant.column_scales`."""
+
+    xbar: Array
+    gaps: Array
+    standard_gaps: Array
+    active: Array
+    scale: Array
+
+
+def _frame(moments: Moments, priors: Array, within_std: Array, from_median: bool) -> _Frame:
+    present = moments.counts[:, None] > 0
+    if from_median:
+        anchor, offsets, active, scale = discriminant.median_offsets(moments, within_std)
+    else:
+        anchor = moments.means[jnp.argmax(priors)]
+        offsets = jnp.where(present, (moments.means - anchor) + moments.mean_residuals, 0)
+        active, scale = discriminant.column_scales(within_std, jnp.ptp(offsets, axis=0))
+    standard = jnp.clip(offsets * reciprocal(scale), -_FURTHEST, _FURTHEST)
+    middle = matmul(priors, standard)
+    xbar, residual = two_sum(anchor, middle * scale)
+    gaps = jnp.where(present, offsets - middle * scale, 0) + residual
+    return _Frame(xbar, gaps, jnp.where(present, standard - middle, 0), active, scale)
+
+
+def _far_classes(centroids: Array, frame: _Frame, by_svd: bool) -> Array:
+    """The flag that rounding beside a far class may have confused others."""
+    far = eps(centroids.dtype) * jnp.max(jnp.abs(centroids), axis=1) > 1e-3
+    if by_svd:
+        return flag(jnp.sum(far) > 1, Status.UNRESOLVED)
+    # The largest gap of a column with no spread says nothing of its smallest.
+    separating = jnp.any(~frame.active & (frame.scale > 0)) & (len(centroids) > 2)
+    return flag(jnp.any(far) | separating, Status.UNRESOLVED)
+
+
+@partial(jax.jit, static_argnames=("n_components", "always_shrink", "solver", "sweep"))
 def _solve(
     moments: Moments,
     wide_rows: Tile | Centred | None,
@@ -105,49 +157,55 @@ def _solve(
     shrinkage: ArrayLike | None,
     n_components: int | None,
     always_shrink: bool,
+    solver: str,
     sweep: bool = False,
 ) -> LDAModel:
     count, n_components = discriminant.count_axes(n_components, *moments.means.shape)
     if always_shrink and shrinkage is not None:
         raise ValueError("Give either a shrinkage or always_shrink=True, not both.")
+    if solver not in SOLVERS:
+        raise ValueError(f"solver must be one of {SOLVERS}, got {solver!r}.")
     classes = discriminant.weigh_classes(moments.counts, priors, moments.status)
-    xbar, xbar_residual, gaps = centred_means(moments, classes.priors)
+    within, within_std = _within(moments, wide_rows), moments.spread(classes.divisor)
+    by_svd = solver == "svd"
+    frame = xbar, gaps, standard_gaps, active, scale = _frame(
+        moments, classes.priors, within_std, by_svd
+    )
 
-    norm = reciprocal(root(moments.scaled_squares))
-    within: Array | Centred
-    if wide_rows is None:
-        within = moments.scaled_scatter * norm * norm[:, None]
-    elif isinstance(wide_rows, Centred):
-        within = replace(wide_rows, factor=wide_rows.factor * norm)
-    else:
-        drift = (moments.mean_residuals / moments.unit).at[wide_rows.labels].get(mode="clip")
-        within = deviations(moments.means, moments.unit, wide_rows) - drift
-        within = within * root(wide_rows.weights)[:, None] * norm
-
-    within_std = moments.spread(classes.divisor)
-    active, scale = discriminant.column_scales(within_std, gaps)
-    standard_gaps = gaps * reciprocal(scale)
     factor = discriminant.between_factor(standard_gaps, classes)
-    solution = within_class.solve(
+    by_chance = jnp.sum(classes.priors * (1 - classes.priors) * reciprocal(classes.counts))
+    solve = partial(
+        within_class.solve,
         within,
         active,
-        factor,
-        jnp.sum(classes.counts),
-        classes.divisor,
-        shrinkage,
-        always_shrink,
-        sweep,
+        signal=factor * reciprocal(root(by_chance)),
+        total=jnp.sum(classes.counts),
+        divisor=classes.divisor,
+        shrinkage=shrinkage,
+        always_shrink=always_shrink,
+        by_spectrum=sweep or by_svd,
     )
-    axes = discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
+    if by_svd:
+        lengths, basis = discriminant.orthonormal_factor(factor)
+        solution = solve(basis)
+        axes = discriminant.axes_by_svd(lengths, basis, solution.rows, classes, count)
+    else:
+        solution = solve(factor)
+        axes = discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
+
     scalings = axes.vectors * reciprocal(scale)
     sign = eigen.signs(scalings, moments.data_eps)[:, None]
     standard_axes, scalings = axes.vectors * sign, scalings * sign
-
-    amount = solution.shrinkage
+    centroids, amount = inner(gaps, scalings), solution.shrinkage
     status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
     coarse = is_coarse(xbar, within_std + jnp.max(jnp.abs(gaps), axis=0), moments.data_eps)
-    unfinished = flag(solution.unfinished, Status.NOT_CONVERGED)
-    status = unless_fatal(status, axes.status | unfinished | flag(coarse, Status.COARSE_COLUMN))
+    status = unless_fatal(
+        status,
+        axes.status
+        | solution.status
+        | _far_classes(centroids, frame, by_svd)
+        | flag(coarse, Status.COARSE_COLUMN),
+    )
     fisher_ratios, explained = discriminant.ratios(axes, classes)
     relative_std = within_std * reciprocal(scale)
     fitted = LDAModel(
@@ -156,7 +214,7 @@ def _solve(
         means=jnp.where(classes.counts[:, None] > 0, moments.means, jnp.nan),
         xbar=xbar,
         scalings=scalings.T,
-        centroids=inner(gaps + xbar_residual, scalings),
+        centroids=centroids,
         fisher_ratios=fisher_ratios,
         explained_variance_ratio=explained,
         structure=_structure(within, relative_std, standard_gaps, classes, standard_axes),
@@ -170,7 +228,7 @@ def _solve(
     return spoil(fitted, status)
 
 
-@partial(jax.jit, static_argnames=("n_components", "always_shrink", "sweep"))
+@partial(jax.jit, static_argnames=("n_components", "always_shrink", "solver", "sweep"))
 def fit_moments(
     moments: Moments,
     *,
@@ -178,6 +236,7 @@ def fit_moments(
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike | None = None,
     always_shrink: bool = False,
+    solver: str = "cholesky",
     sweep: bool = False,
 ) -> LDAModel:
     """`fit`, from the class moments of the rows.
@@ -186,10 +245,10 @@ def fit_moments(
     """
     if moments.is_diagonal:
         raise ValueError("LDA needs the full scatter; fit the moments with diagonal=False.")
-    return _solve(moments, None, priors, shrinkage, n_components, always_shrink, sweep)
+    return _solve(moments, None, priors, shrinkage, n_components, always_shrink, solver, sweep)
 
 
-@partial(jax.jit, static_argnames=("n_classes", "n_components", "always_shrink", "dtype"))
+@partial(jax.jit, static_argnames=("n_classes", "n_components", "always_shrink", "solver", "dtype"))
 def fit(
     x: ArrayLike | Rows,
     y: ArrayLike | None,
@@ -200,6 +259,7 @@ def fit(
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike | None = None,
     always_shrink: bool = False,
+    solver: str = "cholesky",
     dtype: DTypeLike | None = None,
 ) -> LDAModel:
     """Find the discriminant axes of labelled rows.
@@ -218,6 +278,10 @@ def fit(
         unless there are fewer than three rows per varying column; then it is estimated.
     always_shrink : bool
         Estimate the shrinkage however many rows there are.
+    solver : {"cholesky", "svd"}
+        The first sets ``Status.UNRESOLVED`` if a class lies too far from the others for it, or
+        the axes lean on nearly dependent columns. The second copes with both, is several times
+        slower, and has no derivative.
     """
     rows = as_rows(x, y, weights, dtype)
     wide = rows.n_rows < rows.n_features
@@ -228,7 +292,7 @@ def fit(
     else:
         moments = accumulate(rows, n_classes, diagonal=wide)
         wide_rows = rows.as_tile() if wide else None
-    return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink)
+    return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink, solver)
 
 
 @jax.jit
@@ -280,6 +344,7 @@ def within_scatter(model: LDAModel) -> Array:
 def between_scatter(model: LDAModel) -> Array:
     """``S_b = n sum_k prior_k (mean_k - xbar)(mean_k - xbar)'``, (d, d)."""
     gaps = jnp.where(model.counts[:, None] == 0, 0, model.means - model.xbar)
+    gaps = gaps - matmul(model.priors, gaps)
     return matmul(gaps.T * model.priors * jnp.sum(model.counts), gaps)
 
 

@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import hardware
+from jdimred._numerics.indexing import sum_by
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import assemble, laid_out, matmul, scatter_blocks, with_diagonal
 from jdimred._numerics.scales import eps, power_of_two, reciprocal, resolution, root, two_sum
@@ -24,6 +25,9 @@ from jdimred.core._model import location, model, static
 
 _SAMPLE_ROWS = 256
 _UNSEEN_UNIT = 2.0**-30
+# For more, sums by class are not products with a (classes, rows) table of indicators.
+_FEW_CLASSES = 64
+_RUN = 1 << 16
 
 
 @model
@@ -93,8 +97,15 @@ def _class_sums(values: Array, tile: Tile, n_classes: int) -> Array:
         return jnp.stack([jnp.sum(values * share[:, None], axis=0) for share in shares])
     if n_classes == 1:
         return matmul(tile.weights, values)[None]
+    if hardware.on_cpu() and n_classes > _FEW_CLASSES:
+        return sum_by(tile.labels, values * tile.weights[:, None], n_classes)
     # A product rather than a scatter-add, which on CUDA does not repeat exactly.
     return matmul((tile.labels == jnp.arange(n_classes)[:, None]) * tile.weights, values)
+
+
+def _width(n_classes: int) -> int:
+    """The cells for each row that `_class_sums` makes, where they can be many."""
+    return 0 if hardware.on_cpu() else n_classes
 
 
 def deviations(centres: Array, unit: Array, tile: Tile) -> Array:
@@ -107,13 +118,22 @@ def census(weights: Array, labels: Array, n_classes: int) -> tuple[Array, Array,
     """Each class's total weight and first present row, and the flags of weights and labels."""
     if n_classes == 1:
         labels = jnp.zeros_like(labels)
-    member = labels == jnp.arange(n_classes)[:, None]
-    index = jnp.arange(labels.shape[0], dtype=jnp.int32)
-    first = jnp.min(jnp.where(member & (weights > 0), index, labels.shape[0] - 1), axis=1)
+    n_rows, classes = len(labels), jnp.arange(n_classes)[:, None]
+    index = jnp.arange(n_rows, dtype=jnp.int32)
+    places = jnp.where(weights > 0, index, n_rows - 1)
+    if hardware.on_cpu() and n_classes > _FEW_CLASSES:
+        codes, n_runs = jnp.clip(labels, 0, n_classes - 1), -(-n_rows // _RUN)
+        # In runs of rows, since one long sum would round.
+        counts = sum_by(index // _RUN * n_classes + codes, weights, n_runs * n_classes)
+        counts = jnp.sum(counts.reshape(n_runs, n_classes), axis=0)
+        first = jnp.full(n_classes, n_rows - 1, jnp.int32).at[codes].min(places)
+    else:
+        counts = jnp.sum(jnp.where(labels == classes, weights, 0), axis=1)
+        first = jnp.min(jnp.where(labels == classes, places, n_rows - 1), axis=1)
     bad_weight = ~((weights >= 0) & (weights < jnp.inf))
     bad_label = ((labels < 0) | (labels >= n_classes)) & (weights != 0)
     status = jnp.max(bad_weight * int(Status.BAD_WEIGHTS) + bad_label * int(Status.BAD_LABELS))
-    return jnp.sum(member * weights, axis=1), first, status.astype(jnp.int32)
+    return counts, first, status.astype(jnp.int32)
 
 
 def census_of(rows: Rows, n_classes: int) -> tuple[Array, Array, Array]:
@@ -141,7 +161,9 @@ def locate(rows: Rows, counts: Array, pivots: Array) -> tuple[Array, Array]:
 
     Sums are taken about a pivot row of the class, so a constant column's centre is exact.
     """
-    return _centres_and_unit(pivots, counts, *rows.sum(Partial(_first_order, pivots)))
+    return _centres_and_unit(
+        pivots, counts, *rows.sum(Partial(_first_order, pivots), _width(len(pivots)))
+    )
 
 
 @jax.jit
@@ -217,7 +239,8 @@ def accumulate(rows: Rows, n_classes: int = 1, diagonal: bool = False) -> Moment
         if isinstance(rows, DirectRows):
             sums = rows.sums_about(centres, unit, diagonal)
         else:
-            sums = rows.sum(Partial(_diagonal_term if diagonal else full_term, centres, unit))
+            term = Partial(_diagonal_term if diagonal else full_term, centres, unit)
+            sums = rows.sum(term, _width(n_classes))
         return from_sums(counts, centres, unit, sums, status, rows.data_eps)
 
     counts, first, status = census_of(rows, n_classes)

@@ -3,6 +3,7 @@
 One search serves any number of maps: pass its result to their ``fit_neighbours``.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import search, twins
 from jdimred._numerics.neighbours.nearest import Nearest, everyone
+from jdimred._numerics.products import mirrored
 from jdimred._numerics.stages import TRACED, Stages
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred._numerics.tables.rows import as_table
@@ -31,6 +33,8 @@ class Neighbours:
     ----------
     indices, distances : (n, k)
         A neighbour that does not exist has the index -1 and an infinite distance.
+    typical : (n,)
+        Each row's distance from the average row, or infinity if it is not known.
     twins : (n,)
         The first row that is identical to each, or -1 for a masked row. Only such first rows
         have neighbours or are neighbours, unless the distances were given.
@@ -41,6 +45,7 @@ class Neighbours:
 
     distances: Array
     indices: Array
+    typical: Array
     twins: Array
     space: Space
     status: Array
@@ -64,11 +69,25 @@ def _distinct(x: Array, mask: Array | None, metric: str) -> tuple[Space, Array, 
 
 
 def _finish(found: Nearest, space: Space, first: Array, status: Array) -> Neighbours:
+    typical = space.distances(space.typical_lengths(space.rows, own=1))
     distances = space.distances(found.distances)
     underflow = 2 * jnp.sum(found.distances[:, 0] < _LEAST_GAP) > jnp.sum(space.present)
     overflow = (distances == jnp.inf) & (found.indices >= 0)
     status = unless_fatal(status, flag(underflow | overflow, Status.OUT_OF_RANGE))
-    return Neighbours(distances, found.indices, first, space, status)
+    return Neighbours(distances, found.indices, typical, first, space, status)
+
+
+def related(found: Neighbours) -> Neighbours:
+    """Without the links that only tie with many others, no nearer than the average row."""
+    indices, distances = spaces.related(Nearest(found.indices, found.distances), found.typical)
+    return replace(found, indices=indices, distances=distances)
+
+
+def _typical_of_graph(distances: Array) -> Array:
+    """The longest link, if most rows need none so long."""
+    last = jnp.max(jnp.where(distances < jnp.inf, distances, 0), axis=1)
+    exceptional = 2 * jnp.sum(last == jnp.max(last)) < jnp.sum(last > 0)
+    return jnp.full_like(last, jnp.where(exceptional, jnp.max(last), jnp.inf))
 
 
 def _of_links(indices: Array, distances: Array, mask: Array, status: Array) -> Neighbours:
@@ -80,17 +99,23 @@ def _of_links(indices: Array, distances: Array, mask: Array, status: Array) -> N
     links = (jnp.where(linked, distances, jnp.inf), jnp.where(linked, indices, -1))
     distances, indices = jax.lax.sort(links, num_keys=1)
     space = Space(distances[:, :0], jnp.ones((), distances.dtype), mask, "precomputed")
-    return Neighbours(distances, indices, twins.of_graph(indices, distances, mask), space, status)
+    first = twins.of_graph(indices, distances, mask)
+    return Neighbours(distances, indices, _typical_of_graph(distances), first, space, status)
 
 
 def _of_matrix(matrix: Array, mask: Array | None, count: int) -> Neighbours:
     matrix = spaces.as_real(as_table(matrix, len(matrix)))
     mask = _mask(mask, len(matrix))
     pairs = mask & mask[:, None]
-    status = flag(pairs & ~jnp.isfinite(matrix), Status.NON_FINITE)
-    status = unless_fatal(status, flag(pairs & (matrix < 0), Status.OUT_OF_RANGE))
+    matrix = spaces.without_rounding(jnp.where(pairs, mirrored(matrix, pairs), 0))
+    status = flag(~jnp.isfinite(matrix), Status.NON_FINITE)
     others = pairs & ~jnp.eye(len(matrix), dtype=bool)
-    return _of_links(*spaces.least(jnp.where(others, matrix, jnp.inf), count), mask, status)
+    like_itself = jnp.diagonal(matrix) > jnp.max(jnp.where(others, matrix, 0), axis=1) / 2
+    similarities = 2 * jnp.sum(like_itself) > jnp.sum(mask)
+    status = unless_fatal(status, flag((matrix < 0) | similarities, Status.OUT_OF_RANGE))
+    matrix = jnp.where(others, matrix, jnp.inf)
+    found = _of_links(*spaces.least(matrix, count), mask, status)
+    return replace(found, typical=spaces.typical_of_given(matrix))
 
 
 @jax.jit
@@ -127,7 +152,7 @@ def fit(
     Parameters
     ----------
     x : (n, d)
-        Or the (n, n) distances, if ``metric`` is "precomputed".
+        Or the (n, n) distances, or one triangle of them, if ``metric`` is "precomputed".
     n_neighbors : int
         At most ``n - 1`` are returned.
     metric : {"euclidean", "cosine", "precomputed"}

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdimred._numerics.neighbours import nearest
+from jdimred._numerics.products import mirrored
 from jdimred._numerics.stages import TRACED, Stages
 from jdimred._numerics.tables.rows import as_table
 from jdimred.core._embedding import space as spaces
@@ -22,7 +23,7 @@ _STATIC = ("n_neighbors", "metric", "max_rows", "stages")
 
 def _prepared(x: Array, z: Array, metric: str, n_scored: int) -> tuple[Array, Array, Array]:
     x = as_table(x, len(x) if metric == "precomputed" else None)
-    rows = spaces.as_real(x) if metric == "precomputed" else spaces.scaled(x, metric)[0]
+    rows = mirrored(spaces.as_real(x)) if metric == "precomputed" else spaces.scaled(x, metric)[0]
     scored = nearest.chosen(nearest.everyone(len(x)), n_scored if n_scored < len(x) else None)
     return rows, spaces.scaled(as_table(z), "euclidean")[0], scored
 

@@ -55,11 +55,11 @@ def _frames(moments: Moments) -> tuple[spectrum.Frame, spectrum.Frame]:
 
 
 @partial(jax.jit, static_argnames="count")
-def _by_covariance(moments: Moments, count: int) -> eigen.Eigenpairs:
+def _by_covariance(moments: Moments, count: int) -> eigen.Spectrum:
     plain, centred = _frames(moments)
     mean = moments.means[0] / plain.unit
     scatter = moments.scaled_scatter * centred.factor * centred.factor[:, None]
-    return eigen.leading_eigenpairs(scatter + moments.counts[0] * mean * mean[:, None], count)
+    return eigen.leading_spectrum(scatter + moments.counts[0] * mean * mean[:, None], count)
 
 
 @jax.jit
@@ -78,16 +78,15 @@ def _less_the_mean(moments: Moments, pairs: eigen.Eigenpairs) -> tuple[Array, Ar
 @partial(jax.jit, static_argnames="by_svd")
 def _finish(
     moments: Moments,
-    pairs: eigen.Eigenpairs,
+    found: eigen.Spectrum,
     measured: Array,
     n_present: ArrayLike,
     variance_fraction: ArrayLike | None,
-    unfinished: ArrayLike,
     by_svd: bool,
 ) -> SVDModel:
-    (values, axes), (plain, centred) = pairs, _frames(moments)
+    (values, axes), (plain, centred) = found.pairs, _frames(moments)
     common = plain.unit[0]
-    squares, doubtful, _ = _less_the_mean(moments, pairs)
+    squares, doubtful, _ = _less_the_mean(moments, found.pairs)
     squares = jnp.where(doubtful, measured, jnp.maximum(squares, 0))
     n_samples, status = freedom(moments.counts, moments.status, 0)
     total = jnp.sum(moments.scaled_squares * centred.factor**2)
@@ -96,9 +95,11 @@ def _finish(
     if variance_fraction is not None:
         within, flags = spectrum.within_fraction(squares, total, variance_fraction)
         wanted, status = wanted & within.at[0].set(True), status | flags
-    noise, resolved = spectrum.limits(values, by_svd, moments.data_eps)
-    kept = wanted & (values > jnp.maximum(noise, moments.data_eps**2 * values[0]))
-    unresolved = wanted & (values < resolved)
+    columns = moments.scaled_squares * centred.factor**2
+    columns += n_samples * (moments.means[0] / common) ** 2
+    real, unresolved = spectrum.judge(found, columns, by_svd, moments.data_eps)
+    # An axis is also noise below the rounding of the cells that it combines.
+    kept = wanted & real & (values > moments.data_eps**2 * matmul(axes**2, columns))
     values, squares = (jnp.where(kept, part, 0) for part in (values, squares))
     axes = jnp.where(kept[:, None], axes, 0)
     variance = squares / n_samples * common * common
@@ -107,8 +108,9 @@ def _finish(
         status,
         flag(~jnp.isfinite(variance), Status.OUT_OF_RANGE)
         | flag(coarse, Status.COARSE_COLUMN)
-        | flag(unresolved, Status.UNRESOLVED)
-        | flag(unfinished, Status.NOT_CONVERGED),
+        | flag(wanted & unresolved, Status.UNRESOLVED)
+        | flag(found.unfinished, Status.NOT_CONVERGED)
+        | spectrum.tie_flag(found, kept),
     )
     fitted = SVDModel(
         components=axes * eigen.signs(axes, moments.data_eps)[:, None],
@@ -142,14 +144,12 @@ def fit(
     solver = spectrum.solver_for(rows, count, solver)
     moments = accumulate(rows, diagonal=solver != "covariance")
     plain, centred = _frames(moments)
-    unfinished: Array | bool = False
     if solver == "covariance":
-        pairs = _by_covariance(moments, count)
+        found = _by_covariance(moments, count)
     else:
-        pairs, unfinished = spectrum.from_rows(rows, plain, count, solver, tol)
-    squares = spectrum.squares_along(rows, centred, _less_the_mean(moments, pairs)[2])
-    by_svd = solver == "svd"
-    return _finish(moments, pairs, squares, rows.n_present, variance_fraction, unfinished, by_svd)
+        found = spectrum.from_rows(rows, plain, count, solver, tol)
+    squares = spectrum.squares_along(rows, centred, _less_the_mean(moments, found.pairs)[2])
+    return _finish(moments, found, squares, rows.n_present, variance_fraction, solver == "svd")
 
 
 def projection(model: SVDModel) -> tuple[Array, Array]:

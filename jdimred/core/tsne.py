@@ -209,6 +209,7 @@ def fit_neighbours(
         raise ValueError(f"method must be one of {METHODS}, got {method!r}.")
     few = len(found.indices) <= _MOST_EXACT_ROWS[n_components]
     exact = few if method == "auto" else method == "exact"
+    found = stages.call(neighbours.related, found)
     conditional, reached = stages.call(_conditional, found, perplexity=perplexity)
     links = (found.indices, conditional, graphs.returned(stages, found.indices, conditional))
     schedule = {"early_exaggeration": early_exaggeration, "learning_rate": learning_rate}

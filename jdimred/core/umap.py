@@ -93,10 +93,15 @@ def _supervised(indices: Array, weights: Array, y: Array, target_weight: ArrayLi
         raise ValueError(f"y must be {len(indices)} integer codes, got {y.dtype} of {y.shape}.")
     own, other = y[:, None], y[indices]
     # Beyond 60 the weights would underflow, and a row with no neighbour of its class be adrift.
-    between = jnp.minimum(2.5 / (1 - jnp.asarray(target_weight, weights.dtype)), 60)
-    weights *= jnp.exp(-jnp.where((own < 0) | (other < 0), 1, (own != other) * between))
-    scale = reciprocal(jnp.max(weights, axis=1).at[indices].max(weights))
-    return _union(weights * scale[:, None], weights * scale[indices])
+    share = jnp.asarray(target_weight, weights.dtype)
+    between = jnp.minimum(5 * share / (1 - share), 60)
+    unknown = jnp.minimum(between / 5, 1)
+    weakened = weights * jnp.exp(
+        -jnp.where((own < 0) | (other < 0), unknown, (own != other) * between)
+    )
+    scale = reciprocal(jnp.max(weakened, axis=1).at[indices].max(weakened))
+    restored = _union(weakened * scale[:, None], weakened * scale[indices])
+    return jnp.where(share > 0, restored, weights)
 
 
 def _graph(
@@ -213,7 +218,7 @@ def fit_neighbours(
     repulsion_strength, negative_sample_rate : float
         The repulsion is proportional to both.
     target_weight : float in [0, 1]
-        How much the classes count.
+        How much the classes count: at 0, not at all.
     init : {"spectral", "pca", "random"}
     start : (n, n_components), optional
         The first positions, in place of ``init``.
@@ -226,6 +231,7 @@ def fit_neighbours(
         raise ValueError(f"n_components must be a positive integer, got {n_components}.")
     n_rows, n_neighbors = found.indices.shape
     n_epochs = default_epochs(n_rows) if n_epochs is None else n_epochs
+    found = stages.call(neighbours.related, found)
     directed = stages.call(affinities.fuzzy, found.distances)
     links = (found.indices, directed, graphs.returned(stages, found.indices, directed))
     graph, weights = stages.call(_graph, *links, y, target_weight=target_weight)

@@ -4,6 +4,7 @@ Each takes a table ``x`` (n, d), with ``sample_weight`` and ``missing`` as in `F
 or else ``correlation``, a correlation or covariance matrix (d, d).
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from jdimred.estimators._support.families.correlations import (
 
 # Stands in for the number of rows behind a matrix, where the answer does not depend on it.
 _MANY = 1e9
+_MAX_REPEATS = 1 << 15
 
 
 class KMO(NamedTuple):
@@ -101,6 +103,16 @@ def bartlett_sphericity(
     return Sphericity(statistic.item(), int(dof.item()), p_value.item())
 
 
+def _observed(x: Any, sample_weight: Any) -> np.ndarray:
+    """Which cells the rows have, with rows repeated by weight, or in proportion if that is huge."""
+    cells = ~np.isnan(placement.to_numpy(inputs.table(x)))
+    weights = inputs.weights(sample_weight, cells.shape[:1])
+    if weights is None:
+        return cells
+    weights = weights * min(1, max(len(cells), _MAX_REPEATS) / weights.sum())
+    return cells.repeat(np.diff(np.cumsum(weights).round(), prepend=0).astype(int), axis=0)
+
+
 def parallel_analysis(
     x: Any = None,
     *,
@@ -114,6 +126,8 @@ def parallel_analysis(
     missing: str | None = None,
 ) -> ParallelAnalysis:
     """Horn's parallel analysis: keep what stands above the eigenvalues of pure noise.
+
+    With missing values, the noise lacks the same cells.
 
     Parameters
     ----------
@@ -132,7 +146,12 @@ def parallel_analysis(
         "factors": inputs.choice("kind", kind, ("components", "factors")) == "factors",
     }
     level = inputs.real("quantile", quantile, 0, 1)
-    found = single.derive(diagnostics.parallel_analysis, fitted.model_, settings=settings)
+    model = fitted.model_
+    if model.min_pair_count.item() < model.n_samples.item():
+        settings["observed"] = _observed(x, sample_weight)
+    else:
+        model = replace(model, pair_counts=None)
+    found = single.derive(diagnostics.parallel_analysis, model, settings=settings)
     observed, simulated = placement.cast(placement.to_host(found), fitted._dtype)
     _require(fitted, observed, "parallel analysis")
     thresholds = np.quantile(simulated, level, axis=0)

@@ -61,6 +61,8 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
     unrotated_loadings_, rotation_matrix_ : (d, k), (k, k)
     chi_square_, dof_, p_value_, rmsea_, tli_, bic_ : float
         NaN for a singular matrix, which wide data has, or a model that is not identified.
+    corrected_chi_square_ : float
+        ``chi_square_`` without the noise that gaps add. The p-value and the indices rest on it.
     n_samples_, min_pair_count_, smoothing_ : float
         The n of the statistics; the fewest rows behind any one correlation; and the most that
         a pairwise correlation was moved to make the matrix positive definite.
@@ -83,6 +85,7 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
     unrotated_loadings_ = Fitted()
     rotation_matrix_ = Fitted()
     chi_square_ = Fitted()
+    corrected_chi_square_ = Fitted(factor.corrected_chi_square)
     dof_ = Fitted()
     p_value_ = Fitted(factor.p_value)
     rmsea_ = Fitted()

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jdimred._runtime.memory import Need
+from jdimred._runtime.single import Job
 from jdimred._runtime.tables import host_maps
 from jdimred.core import _bayes, gda
 from jdimred.estimators._support import inputs
@@ -24,8 +26,8 @@ class GeneralizedDiscriminantAnalysis(Discriminant, OnKernel):
         A callable maps JAX arrays (n, d) and (m, d) to their (n, m) kernel. With "precomputed",
         ``X`` is the kernel between its rows and the training rows.
     gamma : float or (d,), optional
-        For "rbf", one over the total variance by default, or over that of the ordinary rows if
-        a few wild ones raise it more than fiftyfold. For "poly", one over the mean squared norm.
+        For "rbf", one over the total variance by default, or over that within groups if
+        wild rows or far groups raise it fiftyfold. For "poly", one over the mean squared norm.
         A vector gives each column its own width.
     degree, coef0 : int, float
         Of the polynomial kernel ``(gamma a'b + coef0)^degree``.
@@ -81,6 +83,15 @@ class GeneralizedDiscriminantAnalysis(Discriminant, OnKernel):
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         ridge = {"ridge": inputs.real("ridge", self.ridge, 0)}
         return super()._settings(shape, n_classes) | self._kernel_settings(shape[1]) | ridge
+
+    def _need(self, job: Job) -> Need:
+        n_classes, kernel = job.settings["n_classes"], super()._need(job)
+        exact = job.width == job.shape[0]
+        by_class = 8 * n_classes * (job.width + n_classes * exact)
+        if by_class <= kernel.cells:
+            return kernel
+        what = f"{n_classes:,} classes in a space of {job.width:,} kernel values"
+        return Need(kernel.cells + by_class, what, kernel.alternative)
 
     def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
         offsets = _bayes.linear_offsets(model) if function is gda.predict else None

@@ -7,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 from scipy.sparse import issparse
 
-from jdimred._runtime import single
+from jdimred._runtime import placement, single
 from jdimred._runtime.memory import Need
 from jdimred._runtime.single import Job
 from jdimred._runtime.tables import host_maps
-from jdimred.core import _bayes, lda
+from jdimred.core import Status, _bayes, lda
 from jdimred.core._solvers import within_class
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
+from jdimred.estimators._support.base import Schema
 from jdimred.estimators._support.families.classifier import Discriminant
 from jdimred.estimators._support.streams.single import Streaming
 
@@ -94,6 +95,18 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):  # type: ignore[misc]
             return settings | {"always_shrink": estimated is not None}
         return settings | {"shrinkage": inputs.real("shrinkage", self.shrinkage, 0, 1)}
 
+    def _stricter(self, job: Job, status: int, dtype: np.dtype) -> Job | None:
+        wider = super()._stricter(job, status, dtype)
+        if status & Status.UNRESOLVED and "solver" not in job.settings:
+            return (wider or job).having(solver="svd")
+        return wider
+
+    def _models_of(self, summary: Any, n_rows: np.ndarray, schema: Schema, **stricter: Any) -> Any:
+        models = super()._models_of(summary, n_rows, schema)
+        if np.any(models.status & Status.UNRESOLVED):
+            return super()._models_of(summary, n_rows, schema, solver="svd")
+        return models
+
     def _need(self, job: Job) -> Need:
         n_rows, n_features = job.shape
         if job.sparse and within_class.is_implicit(n_rows, n_features):
@@ -113,10 +126,11 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):  # type: ignore[misc]
         if not issparse(table):
             return None
         # The scores are all that classification reads, so it can go on from those.
-        scores = host_maps.project(table, model.xbar, model.scalings.T)
+        wide = table.astype(np.promote_types(table.dtype, model.xbar.dtype), copy=False)
+        scores = host_maps.project(wide, model.xbar, model.scalings.T, 1.0)
         identity = np.eye(scores.shape[1], dtype=model.xbar.dtype)
         reduced = replace(model, xbar=0 * identity[0], scalings=identity)
-        return np.asarray(single.apply(function, reduced, scores))
+        return placement.cast(np.asarray(single.apply(function, reduced, scores)), table.dtype)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add the rows of ``X`` (n, d) and their labels to those seen so far.

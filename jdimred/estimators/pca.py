@@ -8,8 +8,8 @@ from sklearn.utils.metaestimators import available_if
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
-from jdimred.core import Status, pca
-from jdimred.estimators._support import inputs, messages
+from jdimred.core import pca
+from jdimred.estimators._support import inputs, matrices, messages
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Density, Estimator
 from jdimred.estimators._support.families.spectral import Spectral
@@ -53,7 +53,7 @@ class PCA(Spectral, Density, Streaming):
     explained_variance_, explained_variance_ratio_, singular_values_ : (k,)
     mean_, scale_ : (d,)
     noise_variance_ : float
-        The mean variance of the components left out.
+        The variance that the components leave, over the d - k other directions.
     n_components_, rank_ : int
     n_samples_ : float
     model_ : `jdimred.core.pca.PCAModel`
@@ -111,6 +111,9 @@ class PCA(Spectral, Density, Streaming):
         cells = 2 * (job.shape[1] + min(job.shape[0], 256)) * job.settings["n_components"] ** 2
         return Need(cells, "a k x k matrix for each column", "Ask for fewer components.")
 
+    def _score_std(self, model: Any) -> Any:
+        return 1.0 if model.whiten else model.explained_variance[: self._n_features_out] ** 0.5
+
     def _gaps(self) -> str | None:
         return None if self.missing else "For gaps, missing='em' uses every cell there is. "
 
@@ -129,14 +132,23 @@ class PCA(Spectral, Density, Streaming):
         found = super()._cautions(model, data, names)
         if model.rank.item() == 0:
             found.append((UserWarning, "Every column is constant, so all components are zero."))
-        elif data.moments is not None and int(model.status) & Status.UNRESOLVED:
+        elif matrices.is_correlation(data.x):
             text = (
-                f"The components after the first {model.rank.item()} are zero: the columns are "
-                "dependent, or those variances are too small for a stream to resolve. "
-                "standardize=True helps if the columns' scales differ."
+                "X looks like a correlation matrix, but its rows were taken for observations. For "
+                "the matrix's own components use numpy.linalg.eigh, and for its factors "
+                "FactorAnalysis.fit_correlation."
             )
             found.append((UserWarning, text))
         return found
+
+    def _unresolved(self, model: Any, data: Dataset) -> str:
+        if data.moments is None:
+            return super()._unresolved(model, data)
+        return (
+            f"The variances after the first {model.rank.item()} are zero or inexact: the "
+            "columns are dependent, or those are too small for a stream to resolve. "
+            "standardize=True helps if the columns' scales differ."
+        )
 
     def t_squared(self, X: Any) -> AnyArray:
         """Hotelling's T-squared (n,): how far each row is from the mean, within the components."""

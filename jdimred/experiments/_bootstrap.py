@@ -10,8 +10,8 @@ from sklearn.base import clone
 from jdimred._runtime import placement
 from jdimred._runtime.progress import blocks
 from jdimred.core import FATAL, factor, lda
-from jdimred.estimators._support import inputs
-from jdimred.estimators._support.problem import Problem, generator
+from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support.problem import Problem
 from jdimred.experiments import _alignment
 from jdimred.experiments._members import for_each
 from jdimred.experiments._replicates import refits
@@ -123,7 +123,7 @@ def bootstrap(
     -------
     Bootstrap
     """
-    count, rng = inputs.count("n_resamples", n_resamples) or 0, generator(random_state)
+    count, seed = inputs.count("n_resamples", n_resamples) or 0, inputs.key(random_state)
     level = inputs.real("confidence", confidence, 0, 1)
     inputs.choice("align", align, ("auto", "match", "procrustes"))
 
@@ -144,8 +144,10 @@ def bootstrap(
         job = template._job(*problem.x.shape, problem.n_classes, 8)
 
         parts: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
+        rng, flags = np.random.default_rng(seed), []
         for size in blocks(count, max(job.cells // 4, len(problem)), "Resamples"):
             values, statuses = refits(template, job, problem, _resample(problem, rng, size))
+            flags.append(statuses[statuses & FATAL == 0])
             for name in kinds:
                 parts[name].append(_cut(values[name][statuses & FATAL == 0], kinds[name], width))
         replicates = {name: np.concatenate(part) for name, part in parts.items()}
@@ -156,6 +158,8 @@ def bootstrap(
             text = f"{n_failed} of {count} resamples could not be fitted, and are left out."
             warnings.warn(text, UserWarning, stacklevel=4)
 
+        new = np.concatenate(flags) & ~int(fitted.model_.status)
+        messages.warn_of_refits(new, "resamples")
         unrotated = module is factor and estimator.rotation is None
         rotate = align == "procrustes" or (align == "auto" and unrotated)
         std = problem.x[problem.weights > 0].std(axis=0, dtype=float) if module is lda else None

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
+from jdimred.estimators._support import inputs
 from jdimred.estimators._support.problem import Folds, Problem, fit_clone, split
 from jdimred.experiments._members import for_each
 from jdimred.experiments._scoring import Scorer
@@ -26,6 +27,9 @@ class CrossValidation:
     params, grid_scores : list of dict, (settings, folds)
     best_params, best_estimator
         With a grid, the setting of highest mean score, and the estimator refitted with it.
+    pooled : bool
+        Whether a fold was too small for the score. Each fold then has the score of all held-out
+        predictions together.
     """
 
     scores: np.ndarray
@@ -34,6 +38,7 @@ class CrossValidation:
     grid_scores: np.ndarray
     best_params: dict[str, Any] | None
     best_estimator: Any
+    pooled: bool = False
 
     @property
     def mean_score(self) -> float:
@@ -97,18 +102,25 @@ def cross_validate(
     """
     params = [{}] if grid is None else list(ParameterGrid(grid))
     cv = list(cv) if hasattr(cv, "__next__") else cv
+    if isinstance(random_state, np.random.RandomState):
+        # Every dataset of a batch is cut alike.
+        random_state = int(inputs.key(random_state)[0])
 
     def one(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> CrossValidation:
         problem = Problem.of(estimator, x, y, groups, sample_weight)
         folds = split(problem, cv, random_state)
         candidates = [clone(estimator).set_params(**own) for own in params]
         identity = np.arange(len(problem), dtype=np.int32)[None]
-        scores, predictions = Scorer(candidates, problem, folds, scoring)(identity)
-        best = int(np.argmax(np.nan_to_num(scores[0].mean(axis=1), nan=-np.inf)))
+        scorer = Scorer(candidates, problem, folds, scoring)
+        scores, predictions = scorer(identity)
+        means = scores[0].mean(axis=1)
+        if grid is not None and np.isnan(means).all():
+            raise ValueError("No setting has a score on every fold, so none is best.")
+        best = int(np.nanargmax(means)) if grid is not None else 0
         refitted = None
         if grid is not None:
             weights = problem.weights if problem.weighted else None
-            refitted = fit_clone(candidates[best], x, problem.y, weights)
+            refitted = fit_clone(candidates[best], x, problem.target(slice(None)), weights)
         return CrossValidation(
             scores[0, best],
             None if predictions is None else _by_row(predictions[0, best], folds, len(problem)),
@@ -116,6 +128,7 @@ def cross_validate(
             scores[0],
             None if grid is None else params[best],
             refitted,
+            scorer.pooled,
         )
 
     return for_each(one, estimator, x, y=y, groups=groups, sample_weight=sample_weight)

@@ -21,6 +21,7 @@ from jdimred._runtime.progress import tracked
 from jdimred.core import FATAL, Status, lda
 from jdimred.core._solvers.within_class import ROWS_PER_COLUMN
 from jdimred.estimators import PCA, StandardScaler
+from jdimred.estimators._support import messages
 from jdimred.estimators._support.base import Estimator
 from jdimred.estimators._support.problem import Folds, Problem
 from jdimred.experiments import _programs
@@ -53,6 +54,11 @@ class _Sweep:
     candidates: list[int]
     train_rows: int
     cells: int
+
+    def having(self, **settings: Any) -> "_Sweep":
+        """The sweep with these fixed settings in its last stage."""
+        module, fixed = self.stages[-1]
+        return replace(self, stages=(*self.stages[:-1], (module, (*fixed, *settings.items()))))
 
     def in_float64(self) -> "_Sweep":
         stages = tuple((module, (*fixed, ("dtype", FLOAT64))) for module, fixed in self.stages)
@@ -103,7 +109,7 @@ class HeldOut:
 
     def __init__(self, candidates: list[list[Estimator]], problem: Problem, folds: Folds) -> None:
         self._problem, self._folds, self._count = problem, folds, len(candidates)
-        self._sweeps = _sweeps(candidates, problem, folds)
+        self._sweeps, self._reported = _sweeps(candidates, problem, folds), 0
         self._dtype = placement.result_dtype(problem.x)
         longest = int(folds.sizes.max())
         self._test_rows = buckets.round_up(longest, 4 if longest > 64 else 1)
@@ -116,15 +122,20 @@ class HeldOut:
         """None if some fit failed or stayed imprecise, which real estimators have to settle."""
         outputs = self._empty(len(orders), self._count)
         for sweep in tracked(self._sweeps, len(self._sweeps), "Settings"):
-            with placement.precision(self._dtype):
+            dtype = self._dtype
+            with placement.precision(dtype):
                 found, status = self._run(sweep, orders)
-            if status & IMPRECISE and self._dtype == FLOAT32 and hardware.has_float64():
-                with placement.precision(FLOAT64):
-                    found, status = self._run(sweep.in_float64(), orders)
-            # In float64 a discriminant estimator would not refit either.
-            final = len(sweep.stages) == 1 and self._problem.n_classes and hardware.has_float64()
-            if status & (FATAL | Status.COARSE_COLUMN) or (status & IMPRECISE and not final):
+            if status & IMPRECISE and dtype == FLOAT32 and hardware.has_float64():
+                sweep, dtype = sweep.in_float64(), FLOAT64
+                with placement.precision(dtype):
+                    found, status = self._run(sweep, orders)
+            if status & Status.UNRESOLVED and sweep.stages[-1][0] is lda:
+                with placement.precision(dtype):
+                    found, status = self._run(sweep.having(solver="svd"), orders)
+            if status & (FATAL | Status.COARSE_COLUMN | IMPRECISE):
                 return None
+            messages.warn_of_refits(status & ~self._reported, "folds")
+            self._reported |= status
             outputs[:, sweep.candidates] = found
         return outputs
 
@@ -148,7 +159,8 @@ class HeldOut:
 
     def _is_unshrunk(self, sweep: _Sweep) -> bool:
         weights, n_features = self._problem.weights, self._problem.x.shape[1]
-        if any(sweep.swept) or dict(sweep.stages[0][1]).get("always_shrink"):
+        fixed = dict(sweep.stages[0][1])
+        if any(sweep.swept) or fixed.get("always_shrink") or "solver" in fixed:
             return False
         rows_per_column = (weights.sum() - weights.max()) / n_features
         needed = 2 if sweep.real[0].get("shrinkage") == 0 else ROWS_PER_COLUMN

@@ -84,7 +84,9 @@ def control_limits(
         weights = np.bincount(folds.train(fold), minlength=len(problem))
         model, rows = template.fit(problem.table, None, weights), problem.table[folds.test(fold)]
         held_out.append([model.t_squared(rows), model.residual(rows)])
-    within, outside = (_limit(values, alpha) for values in np.concatenate(held_out, axis=1))
+    within, outside = (
+        _limit(values[~np.isnan(values)], alpha) for values in np.concatenate(held_out, axis=1)
+    )
     # With nothing left outside the components, a residual is rounding, which grows with the row.
     rounding = np.finfo(fitted.explained_variance_.dtype).eps * np.sum(
         np.asarray(fitted.explained_variance_)

@@ -56,6 +56,8 @@ def for_each(experiment: Callable[..., Any], estimator: Any, x: Any, **per_row: 
     if not isinstance(estimator, Batched):
         return experiment(estimator, x, **per_row)
     x = inputs.as_array(x)
+    if len(getattr(x, "shape", ())) == 2:
+        raise ValueError(reading.NOT_A_BATCH)
     tables = list(np.asarray(x) if getattr(x, "ndim", 0) == 3 else x)
     if not tables:
         raise ValueError("The batch is empty.")

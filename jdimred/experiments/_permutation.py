@@ -7,7 +7,7 @@ import numpy as np
 
 from jdimred._runtime.progress import blocks
 from jdimred.estimators._support import inputs
-from jdimred.estimators._support.problem import Problem, generator, split
+from jdimred.estimators._support.problem import Problem, split
 from jdimred.experiments._members import for_each
 from jdimred.experiments._scoring import Scorer
 
@@ -58,22 +58,23 @@ def permutation_test(
     ``p = (1 + hits) / (1 + n_permutations)``, where a hit scores at least as well as the true
     labels. Rows are shuffled, with their weights, against fixed labels and folds, so every
     permutation is stratified as the true labelling is. With ``groups`` a row stays in its
-    group. ``random_state=None`` is a fixed draw. The rest is as for `cross_validate`.
+    group. ``random_state`` draws only the permutations, which all datasets of a batch share;
+    None is a fixed draw. The rest is as for `cross_validate`.
 
     Returns
     -------
     PermutationTest
     """
     count = inputs.count("n_permutations", n_permutations) or 0
-    cv, rng = list(cv) if hasattr(cv, "__next__") else cv, generator(random_state)
+    cv, seed = list(cv) if hasattr(cv, "__next__") else cv, inputs.key(random_state)
 
     def one(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> PermutationTest:
         problem = Problem.of(estimator, x, y, groups, sample_weight)
         if problem.y is None or not hasattr(estimator, "predict"):
             raise ValueError("A permutation test needs y and an estimator that predicts it.")
-        strata = _strata(problem)
+        strata, rng = _strata(problem), np.random.default_rng(seed)
         means: list[np.ndarray] = []
-        scorer = Scorer([estimator], problem, split(problem, cv, random_state), scoring)
+        scorer = Scorer([estimator], problem, split(problem, cv, None), scoring)
         places = np.argsort(strata, kind="stable")
         for size in blocks(count + 1, problem.table.size, "Permutations"):
             orders = np.empty((size, len(problem)), np.int32)

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jdimred._runtime.calls import Fixed, Settings
 from jdimred.core import folds, lda, moments
-from jdimred.core._solvers import discriminant
 from jdimred.estimators._support.streams.state import from_moments
 
 Stages = tuple[tuple[Any, Fixed], ...]
@@ -86,18 +85,18 @@ def by_moments(
             model = from_moments(module, summary, dict(fixed) | settings[0])
             return _output(module, model, rows), model.status
 
-        def shrunk(amount: Array) -> tuple[Array, Array]:
+        def shrunk(amount: Array) -> lda.LDAModel:
             settings = dict(fixed) | real[0] | {"shrinkage": amount, "sweep": True}
-            model = from_moments(lda, summary, settings)
-            # The centre does not depend on the shrinkage, so the rows are centred only once.
-            priors = discriminant.weigh_classes(
-                summary.counts, real[0].get("priors"), summary.status
-            ).priors
-            centre = moments.centred_means(summary, priors)[0]
-            return _output(lda, replace(model, xbar=centre), rows), model.status
+            return from_moments(lda, summary, settings)
 
         if only_shrinkage and len(swept[0]["shrinkage"]) >= _LEAST_SWEEP:
-            return jax.vmap(shrunk)(swept[0]["shrinkage"])
+            models = jax.vmap(shrunk)(swept[0]["shrinkage"])
+            # The centre does not depend on the shrinkage, so the rows are centred only once.
+            centre = models.xbar[0]
+            outputs = jax.vmap(lambda model: _output(lda, replace(model, xbar=centre), rows))(
+                models
+            )
+            return outputs, models.status
         return _candidates(candidate, real, swept)
 
     def ordering(test: Array) -> tuple[Array, Array]:

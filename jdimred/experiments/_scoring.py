@@ -1,103 +1,145 @@
 """The scores of candidates on each fold: from compiled outputs, or else from a plain loop."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.metrics import check_scoring, get_scorer
+from sklearn.metrics import check_scoring
 from sklearn.utils import get_tags
 
 from jdimred._runtime import placement, single
 from jdimred._runtime.progress import tracked
+from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support import scoring as scorers
+from jdimred.estimators._support.base import column_names
 from jdimred.estimators._support.problem import Folds, Problem, fit_clone
 from jdimred.experiments._held_out import HeldOut, steps_of
 
+Scores = tuple[np.ndarray, np.ndarray | None]
+# Compiled programs return a probability for each row, class and candidate.
+_MAX_OUTPUTS = 1 << 27
 
-class _Replay(ClassifierMixin, BaseEstimator):
-    """Lets a scikit-learn scorer read log posteriors, passed in place of the rows."""
 
-    def __init__(self, classes: np.ndarray):
-        self.classes = self.classes_ = classes
+def _of_log_posteriors(logs: np.ndarray, classes: np.ndarray) -> scorers.Outputs:
+    # The discriminants of more than two classes also have a term that a row's classes share.
+    odds = logs[:, 1] - logs[:, 0] if len(classes) == 2 else None
+    labels = classes[logs.argmax(axis=1)]
+    return {"predict": labels, "predict_proba": np.exp(logs), "decision_function": odds}
 
-    def predict(self, outputs: np.ndarray) -> np.ndarray:
-        return self.classes_[outputs.argmax(axis=1)]
 
-    def predict_proba(self, outputs: np.ndarray) -> np.ndarray:
-        return np.exp(outputs)
-
-    def decision_function(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else outputs
+def _mean_likelihoods(values: np.ndarray, weights: Any, starts: Any) -> np.ndarray:
+    """The weighted mean of each fold, without the rows that have no cells."""
+    weights = weights * ~np.isnan(values)
+    terms = np.where(weights > 0, values, 0) * weights
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(terms, starts, -1) / np.add.reduceat(weights, starts, -1)
 
 
 class Scorer:
-    """For P orders the scores (P, G, folds), and for the first each held-out prediction."""
+    """For P orders the scores (P, G, folds), and for the first each held-out prediction.
+
+    If ``pooled``, every fold has the score of all folds' predictions together.
+    """
 
     def __init__(self, candidates: list[Any], problem: Problem, folds: Folds, scoring: Any) -> None:
         self._candidates, self._problem, self._folds = candidates, problem, folds
         self._scoring, self._compiled = scoring, None
+        self.pooled = scorers.needs_pooling(candidates[0], scoring, problem, folds)
         steps = [found for found in map(steps_of, candidates) if found is not None]
         replayable = scoring is None or (isinstance(scoring, str) and problem.n_classes)
         compiles = len(steps) == len(candidates) and replayable and not issparse(problem.table)
+        compiles = compiles and len(folds.held_out) * problem.n_classes * len(steps) <= _MAX_OUTPUTS
         if compiles and not single.must_narrow(placement.result_dtype(problem.x)):
             self._compiled = HeldOut(steps, problem, folds)
 
-    def __call__(self, orders: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def __call__(self, orders: np.ndarray) -> Scores:
         outputs = None if self._compiled is None else self._compiled(orders)
-        if outputs is None or np.isnan(outputs).any():
+        if outputs is not None and not np.isnan(outputs).any():
+            try:
+                return self._of_outputs(orders, outputs)
+            except scorers.NotRecordedError:
+                self._compiled = None
+        try:
             return self._by_loop(orders)
-        problem, folds = self._problem, self._folds
-        weights, codes = (
-            problem.weights[orders[:, None, folds.held_out]],
-            problem.codes[folds.held_out],
-        )
-        if problem.classes is None:
-            values = predictions = outputs[..., 0]
-        else:
-            best = outputs.argmax(axis=-1)
-            values, predictions = best == codes, problem.classes[best[:1]]
+        except messages.NonFiniteError as error:
+            raise self._in_whole_table(error) from None
+
+    def _in_whole_table(self, error: messages.NonFiniteError) -> ValueError:
+        """The error of a fold, with the row as the user counts it."""
+        problem = self._problem
+        with suppress(TypeError, ValueError):
+            x, names = inputs.table(problem.table, True), column_names(problem.table)
+            return messages.non_finite(x, problem.weights, names, error.gaps) or error
+        return error
+
+    def _of_outputs(self, orders: np.ndarray, outputs: np.ndarray) -> Scores:
+        problem, folds, classes = self._problem, self._folds, self._problem.classes
+        weights = problem.weights[orders[:, None, folds.held_out]]
+        if classes is None:
+            return _mean_likelihoods(outputs[..., 0], weights, folds.starts), outputs[..., 0]
+        best, codes = outputs.argmax(axis=-1), problem.codes[folds.held_out]
         if self._scoring in (None, "accuracy"):
-            sums = (np.add.reduceat(part, folds.starts, -1) for part in (values * weights, weights))
-            return np.divide(*sums), predictions
-        assert problem.classes is not None
-        scorer, replay = get_scorer(self._scoring), _Replay(problem.classes)
-        scores = np.empty((*outputs.shape[:2], len(folds)))
+            parts = ((best == codes) * weights, weights)
+            sums = (np.add.reduceat(part, folds.starts, -1) for part in parts)
+            return np.divide(*sums), classes[best[:1]]
+
+        spans = [slice(None)] if self.pooled else [*map(folds.span, range(len(folds)))]
+        scores = np.empty((*outputs.shape[:2], len(spans)))
         for order, candidate, fold in np.ndindex(scores.shape):
-            span = folds.span(fold)
-            keywords = {"sample_weight": weights[order, 0, span]} if problem.weighted else {}
-            given = outputs[order, candidate, span], problem.classes[codes[span]]
-            scores[order, candidate, fold] = scorer(replay, *given, **keywords)
-        return scores, predictions
+            logs, span = outputs[order, candidate, spans[fold]], spans[fold]
+            own = weights[order, 0, span] if problem.weighted else None
+            given = _of_log_posteriors(logs, classes), logs, classes[codes[span]], own
+            scores[order, candidate, fold] = scorers.score(self._scoring, *given, classes)
+        return scores.repeat(len(folds) // len(spans), axis=2), classes[best[:1]]
 
-    def _rows(self, estimator: Any, rows: np.ndarray, train: np.ndarray) -> Any:
-        table = self._problem.table
+    def _part(self, estimator: Any, order: np.ndarray, places: np.ndarray, train: Any) -> tuple:
+        """The rows that stand in these places, their targets, and their weights if any."""
+        problem, table, rows = self._problem, self._problem.table, order[places]
         if get_tags(estimator).input_tags.pairwise:
-            return np.asarray(table)[np.ix_(rows, train)]
-        return table.iloc[rows] if hasattr(table, "iloc") else table[rows]
+            x = np.asarray(table)[np.ix_(rows, order[train])]
+        else:
+            x = table.iloc[rows] if hasattr(table, "iloc") else table[rows]
+        return x, problem.target(places), problem.weights[rows] if problem.weighted else None
 
-    def _by_loop(self, orders: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        problem, folds = self._problem, self._folds
-        scores = np.empty((len(orders), len(self._candidates), len(folds)))
-        predictions: list[Any] = []
-        for at in tracked(np.ndindex(scores.shape), scores.size, "Fits"):
-            order, estimator = orders[at[0]], self._candidates[at[1]]
-            parts = folds.train(at[2]), folds.test(at[2])
-            x, x_test = (self._rows(estimator, order[part], order[parts[0]]) for part in parts)
-            y, y_test = (None if problem.y is None else problem.y[part] for part in parts)
-            weights, test_weights = (
-                problem.weights[order[part]] if problem.weighted else None for part in parts
-            )
-            fitted = fit_clone(estimator, x, y, weights)
+    def _of_candidate(self, estimator: Any, order: np.ndarray, predicts: bool) -> tuple[Any, list]:
+        """The score of each fold and, if asked for, its predictions."""
+        folds, classes = self._folds, self._problem.classes
+        scores, predictions, recorded = [], [], []
+        for fold in tracked(range(len(folds)), len(folds), "Folds"):
+            train = folds.train(fold)
+            fitted = fit_clone(estimator, *self._part(estimator, order, train, train))
+            x, y, weights = self._part(estimator, order, folds.test(fold), train)
             verb = getattr(fitted, "predict", None) or getattr(fitted, "score_samples", None)
-            if self._scoring is None and not hasattr(fitted, "predict") and verb is not None:
-                scores[at] = np.average(verb(x_test), weights=test_weights)
+            if self.pooled:
+                recorded.append(scorers.record(fitted, x, classes))
+            elif self._scoring is None and not hasattr(fitted, "predict") and verb is not None:
+                own = 1.0 if weights is None else weights
+                scores.append(_mean_likelihoods(verb(x), own, [0])[0])
             else:
-                keywords = {} if test_weights is None else {"sample_weight": test_weights}
-                scores[at] = check_scoring(fitted, self._scoring)(
-                    fitted, x_test, y_test, **keywords
-                )
-            if at[0] == 0 and verb is not None:
-                predictions.append(verb(x_test))
+                keywords = {} if weights is None else {"sample_weight": weights}
+                scores.append(check_scoring(fitted, self._scoring)(fitted, x, y, **keywords))
+            if predicts and verb is not None:
+                predictions.append(verb(x))
+        if not self.pooled:
+            return scores, predictions
+        x, y, weights = self._part(estimator, order, folds.held_out, train)
+        try:
+            pooled = scorers.score(self._scoring, scorers.joined(recorded), x, y, weights, classes)
+        except AttributeError:
+            # A function of the user's that reads the model itself can only be run fold by fold.
+            self.pooled = False
+            return self._of_candidate(estimator, order, predicts)
+        return pooled, predictions
+
+    def _by_loop(self, orders: np.ndarray) -> Scores:
+        scores = np.empty((len(orders), len(self._candidates), len(self._folds)))
+        predictions: list[Any] = []
+        for order, at in tracked(np.ndindex(scores.shape[:2]), scores[..., 0].size, "Fits"):
+            scores[order, at], own = self._of_candidate(
+                self._candidates[at], orders[order], predicts=order == 0
+            )
+            predictions += own
         if not predictions:
             return scores, None
         joined = np.concatenate(predictions)

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jdimred._numerics import hardware
 from jdimred._numerics.control import rarely
 from jdimred._numerics.eigen.derivative import differentiable
-from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
+from jdimred._numerics.eigen.pairs import Eigenpairs, Spectrum, all_eigenpairs, falls_short
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.sampling import noise
@@ -50,6 +50,7 @@ def _filtered(matrix: Array, subspace: _Subspace, count: int) -> Array:
 
 
 def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
+    """``count + 1`` pairs, of which the last is rough, and whether the others fall short."""
     tolerance = eps(matrix.dtype) ** 0.75
 
     def unfinished(subspace: _Subspace) -> Array:
@@ -75,21 +76,27 @@ def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
         refine,
         _Subspace(values, vectors, matmul(vectors, matrix), jnp.int32(0)),
     )
-    return Eigenpairs(subspace.values, subspace.vectors).first(count), unfinished(subspace)
+    return Eigenpairs(subspace.values, subspace.vectors).first(count + 1), unfinished(subspace)
 
 
 def _times(matrix: Array, block: Array) -> Array:
     return matmul(block, matrix)
 
 
-def leading_eigenpairs(matrix: Array, count: int) -> Eigenpairs:
+def leading_spectrum(matrix: Array, count: int) -> Spectrum:
     """The ``count`` largest eigenpairs of a positive semi-definite matrix, to rounding."""
     fixed = lax.stop_gradient(matrix)
     size = matrix.shape[0]
     block = -(-(count + max(count // 2, 4)) // 8) * 8
     if size < max(5 * block, 0 if hardware.on_cpu() else 768):
-        pairs = all_eigenpairs(fixed).first(count)
+        pairs = all_eigenpairs(fixed)
     else:
         pairs, unfinished = _iterate(fixed, count, block)
-        pairs = rarely(unfinished, lambda: all_eigenpairs(fixed).first(count), pairs)
-    return differentiable(Partial(_times, matrix), pairs)
+        pairs = rarely(unfinished, lambda: all_eigenpairs(fixed).first(count + 1), pairs)
+    found = Spectrum.of(pairs, count)
+    return found._replace(pairs=differentiable(Partial(_times, matrix), found.pairs))
+
+
+def leading_eigenpairs(matrix: Array, count: int) -> Eigenpairs:
+    """The pairs of `leading_spectrum`."""
+    return leading_spectrum(matrix, count).pairs

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import hardware
 from jdimred._numerics.control import Loop, host_loop
-from jdimred._numerics.eigen.pairs import Eigenpairs, all_eigenpairs, falls_short
+from jdimred._numerics.eigen.pairs import Eigenpairs, Spectrum, all_eigenpairs, falls_short
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.sampling import noise
@@ -128,12 +128,12 @@ def _may_lack_copies(values: Array, tolerance: ArrayLike, count: int) -> Array:
 
 
 @partial(jax.jit, static_argnames="count")
-def _finish(search: _Search, count: int) -> Eigenpairs:
+def _finish(search: _Search, count: int) -> Spectrum:
     values, vectors, images = (part[:count] for part in search[:3])
     # The images are a free step of power iteration, where they are not lost in rounding.
     improved = values > resolution(values.dtype) * values[0]
     better = lapack.orthonormal(jnp.where(improved[:, None], images, vectors))
-    return Eigenpairs(values, better)
+    return Spectrum(Eigenpairs(values, better), search.values[count], search.unfinished)
 
 
 def krylov_eigenpairs(
@@ -142,8 +142,8 @@ def krylov_eigenpairs(
     count: int,
     tolerance: ArrayLike,
     loop: Loop = lax.while_loop,
-) -> tuple[Eigenpairs, Array]:
-    """The ``count`` largest eigenpairs, and whether any residual is still above tolerance.
+) -> Spectrum:
+    """The ``count`` largest eigenpairs.
 
     ``guess`` has `krylov_block_size` rows: unit vectors near the answer, or zeros.
     A pair has converged when ``|A v - value v| <= tolerance * value``; the error of the value
@@ -167,4 +167,4 @@ def krylov_eigenpairs(
         found = search(-(-block // _NARROW) * _NARROW, _NARROW)
     if not narrow or _may_lack_copies(found.values, tolerance, count):
         found = search(block, block)
-    return _finish(found, count), found.unfinished
+    return _finish(found, count)

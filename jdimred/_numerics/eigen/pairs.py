@@ -9,6 +9,9 @@ from jax.typing import ArrayLike
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.scales import eps
 
+_MAX_ANGLE = 0.02
+_TIE = 2e-4
+
 
 class Eigenpairs(NamedTuple):
     values: Array
@@ -16,6 +19,31 @@ class Eigenpairs(NamedTuple):
 
     def first(self, count: int) -> "Eigenpairs":
         return Eigenpairs(self.values[:count], self.vectors[:count])
+
+
+class Spectrum(NamedTuple):
+    """Leading pairs, a rough ``following`` eigenvalue, and whether the solver fell short."""
+
+    pairs: Eigenpairs
+    following: Array
+    unfinished: ArrayLike = False
+
+    @staticmethod
+    def of(pairs: Eigenpairs, count: int) -> "Spectrum":
+        return Spectrum(pairs.first(count), jnp.sum(pairs.values[count : count + 1]))
+
+    @property
+    def values_and_next(self) -> Array:
+        return jnp.append(self.pairs.values, self.following)
+
+    def is_blurred(self) -> Array:
+        """Which vectors the rounding of the largest value mixes with a neighbour.
+
+        Values that all but tie are mixed in any precision, and count as a little apart.
+        """
+        values, steps = self.pairs.values, -jnp.diff(self.values_and_next)
+        eigengaps = jnp.minimum(steps, jnp.append(steps[:1], steps[:-1]))
+        return eps(values.dtype) * values[0] > _MAX_ANGLE * jnp.maximum(eigengaps, _TIE * values)
 
 
 def all_eigenpairs(matrix: Array) -> Eigenpairs:

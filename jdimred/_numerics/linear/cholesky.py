@@ -1,5 +1,7 @@
 """Solves with symmetric positive definite matrices."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -7,6 +9,7 @@ from jax.typing import DTypeLike
 from jdimred._numerics import hardware
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul, spans, with_diagonal
+from jdimred._numerics.scales import reciprocal
 
 
 def least_ridge(dtype: DTypeLike) -> float:
@@ -19,31 +22,52 @@ def solve(matrix: Array, rows: Array) -> Array:
     return lapack.solve((matrix + matrix.T) / 2, rows)
 
 
-def solve_semidefinite(matrix: Array, rows: Array) -> tuple[Array, Array]:
-    """``rows @ inv(matrix + ridge I)`` for a correlation matrix, and that ridge.
+class Semidefinite(NamedTuple):
+    """``rows`` is ``given @ inv(matrix + ridge I)``.
+
+    ``leaning`` is the mean of ``1 / variance`` over the directions that a solution draws on.
+    """
+
+    rows: Array
+    ridge: Array
+    leaning: Array
+
+
+def solve_semidefinite(matrix: Array, rows: Array, purify: bool = False) -> Semidefinite:
+    """Solve with a correlation matrix.
 
     The diagonal is taken to be 1. The ridge is a little above rounding, so that dependent
     columns factor and nothing else changes. It grows only if the factorisation fails.
+
+    Along a dependence, rounding over the ridge is a sizeable weight. ``purify`` takes that out
+    again, which doubles the ridge's slight bias, and measures ``leaning`` first.
     """
     fixed, growth = lax.stop_gradient(matrix), 8
 
-    def failed(state: tuple[Array, Array]) -> Array:
-        solved, ridge = state
-        return jnp.isnan(solved[-1, -1]) & (ridge < 1e-2)
+    def failed(state: Semidefinite) -> Array:
+        return jnp.isnan(state.rows[-1, -1]) & (state.ridge < 1e-2)
 
-    def attempt(_: object, block: Array) -> tuple[Array, Array]:
-        def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            ridge = state[1] * growth
-            return lapack.solve(with_diagonal(fixed, 1 + ridge), block), ridge
+    def attempt(_: object, block: Array) -> tuple[Array, tuple[Array, ...]]:
+        def retry(state: Semidefinite) -> Semidefinite:
+            ridge = state.ridge * growth
+            ridged = with_diagonal(fixed, 1 + ridge)
+            if not purify:
+                return state._replace(rows=lapack.solve(ridged, block), ridge=ridge)
+            once, twice = lapack.solve_twice(ridged, block)
+            leaning = jnp.sum(once * twice, axis=1) * reciprocal(jnp.sum(once**2, axis=1))
+            return Semidefinite(once - ridge * twice, ridge, leaning)
 
         # NaN input gives a NaN ridge, which ends the loop at once.
-        start = least_ridge(matrix.dtype) / growth + 0 * fixed[-1, 0]
-        return lax.while_loop(failed, retry, (jnp.full_like(block, jnp.nan), start))
+        ridge = least_ridge(matrix.dtype) / growth + 0 * fixed[-1, 0]
+        start = Semidefinite(jnp.full_like(block, jnp.nan), ridge, jnp.zeros_like(block[:, 0]))
+        found = lax.while_loop(failed, retry, start)
+        return found.rows, found[1:]
 
     def times(block: Array) -> Array:
         return matmul(block, with_diagonal(matrix, 1))
 
-    return lax.custom_linear_solve(times, rows, attempt, symmetric=True, has_aux=True)
+    solved, others = lax.custom_linear_solve(times, rows, attempt, symmetric=True, has_aux=True)
+    return Semidefinite(solved, *others)
 
 
 def panel_spans(size: int) -> list[slice]:

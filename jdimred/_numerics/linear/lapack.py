@@ -94,3 +94,11 @@ def solve(matrix: Array, rows: Array) -> Array:
     """``rows @ inv(matrix)``, or NaN if the matrix is not positive definite."""
     factor = _cholesky(matrix)
     return _backward(factor, _forward(factor, rows))
+
+
+@_in_turn
+def solve_twice(matrix: Array, rows: Array) -> tuple[Array, Array]:
+    """`solve`, and `solve` of that, from one factorisation."""
+    factor = _cholesky(matrix)
+    once = _backward(factor, _forward(factor, rows))
+    return once, _backward(factor, _forward(factor, once))

@@ -14,6 +14,7 @@ from jdimred._numerics.control import rarely
 from jdimred._numerics.products import inner, laid_out
 from jdimred._numerics.sampling import spread_rows
 from jdimred._numerics.scales import eps
+from jdimred._numerics.tables.rows import constant
 
 Result = TypeVar("Result")
 
@@ -49,8 +50,8 @@ def joined(blocks: Result, n_rows: int) -> Result:
 
 
 def everyone(n_rows: int) -> Array:
-    """The mask of all rows, hidden from the compiler, which takes seconds to fold a long one."""
-    return lax.optimization_barrier(jnp.ones(n_rows, bool))
+    """The mask of all rows."""
+    return constant(n_rows, True, bool)
 
 
 def chosen(present: Array, count: int | None) -> Array:

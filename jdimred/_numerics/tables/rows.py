@@ -16,10 +16,12 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import hardware, scales
+from jdimred._numerics import control, hardware, scales
 from jdimred._numerics.sampling import spread_rows
 
 Carry = TypeVar("Carry")
+
+_MAX_FOLDED_ROWS = 4096
 
 
 class Tile(NamedTuple):
@@ -73,17 +75,28 @@ class Rows(abc.ABC):
     def sum(self, term: Partial, width: int = 0) -> Any:
         """Add up ``term(tile)`` over the tiles."""
 
+    def rarely(self, condition: Array, passes: Callable[[], Carry], usual: Carry) -> Carry:
+        """`control.rarely`, for a branch that reads the rows."""
+        if self.is_traced:
+            return control.rarely(condition, passes, usual)
+        return passes() if condition else usual
+
+    @property
+    def loop(self) -> control.Loop:
+        """``lax.while_loop``, for steps that read the rows."""
+        return lax.while_loop if self.is_traced else control.host_loop
+
     def as_tile(self) -> Tile:
         return Tile(self.whole(), self.weights, self.labels)
 
-    def sample(self, count: int, key: Array | None = None) -> tuple[Array, Array]:
-        """Rows drawn evenly by weight, and their labels."""
-        indices = spread_rows(self.weights, count, key)
+    def sample(self, count: int, key: Array | None, weights: Array) -> tuple[Array, Array]:
+        """Rows drawn evenly by ``weights``, and their labels."""
+        indices = spread_rows(weights, count, key)
         return self.take(indices), self.labels[indices]
 
     def glance(self, count: int) -> tuple[Array, Array]:
         """Some present rows and their labels, for a first guess."""
-        return self.sample(count)
+        return self.sample(count, None, self.weights)
 
     @property
     def n_rows(self) -> int:
@@ -189,6 +202,12 @@ def as_table(x: ArrayLike, n_features: int | None = None) -> Array:
     return x
 
 
+def constant(n_rows: int, value: int, dtype: DTypeLike) -> Array:
+    """One value for each row. Many are hidden from the compiler, which is slow to fold them."""
+    values = jnp.full(n_rows, value, dtype)
+    return lax.optimization_barrier(values) if n_rows > _MAX_FOLDED_ROWS else values
+
+
 def as_rows(
     x: ArrayLike | Rows,
     labels: ArrayLike | None = None,
@@ -201,8 +220,8 @@ def as_rows(
     x = as_table(x)
     n_rows = x.shape[0]
     dtype = working_dtype(x.dtype if dtype is None else dtype)
-    weights = jnp.ones(n_rows, dtype) if weights is None else jnp.asarray(weights, dtype)
-    labels = jnp.zeros(n_rows, jnp.int32) if labels is None else jnp.asarray(labels)
+    weights = constant(n_rows, 1, dtype) if weights is None else jnp.asarray(weights, dtype)
+    labels = constant(n_rows, 0, jnp.int32) if labels is None else jnp.asarray(labels)
     for name, vector in (("weights", weights), ("y", labels)):
         if vector.shape != (n_rows,):
             raise ValueError(f"{name} must have shape ({n_rows},) to match x, got {vector.shape}.")

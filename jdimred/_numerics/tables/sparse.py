@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jdimred._numerics.indexing import sum_by
 from jdimred._numerics.products import laid_out, matmul
 from jdimred._numerics.tables.rows import Rows
 
@@ -41,12 +42,17 @@ class Centred:
         shifts = matmul(self.offsets, columns)
         return [(t.x @ columns - shifts[t.labels]) * t.roots[:, None] for t in self.tiles]
 
+    def _class_sums(self, labels: Array, scores: Array) -> Array:
+        if len(self.offsets) > _BLOCK:
+            return sum_by(labels, scores, len(self.offsets))
+        member = labels == jnp.arange(len(self.offsets))[:, None]
+        return matmul(member.astype(scores.dtype), scores)
+
     def _combined(self, scores: list[Array]) -> Array:
-        classes = jnp.arange(len(self.offsets))[:, None]
         scores = [part * t.roots[:, None] for t, part in zip(self.tiles, scores, strict=True)]
         pairs = list(zip(self.tiles, scores, strict=True))
         total: Any = sum(t.transposed @ part for t, part in pairs)
-        shares: Any = sum(matmul((t.labels == classes).astype(s.dtype), s) for t, s in pairs)
+        shares: Any = sum(self._class_sums(t.labels, part) for t, part in pairs)
         return (total.T - matmul(shares.T, self.offsets)) * self.factor
 
     @jax.jit

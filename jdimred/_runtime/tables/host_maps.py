@@ -13,9 +13,10 @@ from jdimred._numerics import hardware
 from jdimred._runtime import placement, threads
 from jdimred._runtime.tables import blocks, sparse_rows
 
-_SAMPLE_ROWS = 16
 _FEW_AXES = 16
 _FEW_CLASSES = 8
+# The scale of the differences between discriminants that decide a class.
+_LOG_ODDS = 16.0
 _FEW_CELLS = 1 << 14
 _MANY_ROWS = 2048
 _MOST_VALUES = 1 << 21
@@ -29,16 +30,29 @@ def applies_to(x: Any, model: Any) -> bool:
 
 
 def _in_blocks(x: Any, work: Callable[[Any, slice], Any], width: int) -> None:
+    most = max(_MOST_VALUES // max(width, 1), 1)
+
+    def of_tile(rows: Any, span: slice) -> None:
+        for start in range(0, rows.shape[0], most):
+            part = sparse_rows.row_range(rows, start, start + most)
+            work(part, slice(span.start + start, span.start + start + part.shape[0]))
+
     if isinstance(x, np.ndarray):
         blocks.over(x, work, width)
     else:
-        sparse_rows.each_tile(x, work)
+        sparse_rows.each_tile(x, of_tile)
 
 
-def _may_centre_after(x: Any, centre: np.ndarray, axes: np.ndarray) -> bool:
+def _far_columns(centre: np.ndarray, axes: np.ndarray, std: Any) -> np.ndarray:
+    """The columns to centre before the product, so that scores lose at most two bits of ``std``."""
+    with np.errstate(all="ignore"):
+        shares = np.nan_to_num((axes * centre / np.reshape(std, (-1, 1))) ** 2).max(axis=0)
+        order = np.argsort(shares)
+        return order[np.cumsum(shares[order]) > sparse_rows.MOST_SPREADS_FROM_ZERO**2]
+
+
+def _may_centre_after(x: np.ndarray, centre: np.ndarray, axes: np.ndarray, std: Any) -> bool:
     """Whether taking the centre off after the product saves time, and loses at most two bits."""
-    if not isinstance(x, np.ndarray):
-        return True
     if x.dtype != axes.dtype or x.nbytes <= blocks.BLOCK_BYTES // 4:
         return False
     if not centre.any():
@@ -47,42 +61,57 @@ def _may_centre_after(x: Any, centre: np.ndarray, axes: np.ndarray) -> bool:
     if len(axes) > _FEW_AXES or len(x) < _MANY_ROWS or x.nbytes < 4 * blocks.BLOCK_BYTES:
         return False
     with np.errstate(all="ignore"):
-        sample = np.abs((x[:: -(-len(x) // _SAMPLE_ROWS)] - centre) @ axes.T)
-        spread, rounded = np.sort(sample, axis=0)[len(sample) // 2], np.sqrt(axes**2 @ centre**2)
-    return bool(np.all(rounded <= sparse_rows.MOST_SPREADS_FROM_ZERO * spread))
+        rounded = np.sqrt(axes**2 @ centre**2)
+    return bool(np.all(rounded <= sparse_rows.MOST_SPREADS_FROM_ZERO * std))
 
 
-def _operands(
-    x: Any, centre: np.ndarray, axes: np.ndarray
-) -> tuple[Callable[[Any], Any], np.ndarray, np.ndarray | None]:
-    """``moved``, ``axes`` and ``shift``, if any, for scores of ``moved(rows) @ axes.T - shift``."""
+def _scorer(
+    x: Any, centre: np.ndarray, axes: np.ndarray, std: Any
+) -> tuple[Callable[..., np.ndarray], np.ndarray | None]:
+    """``scores(rows, out=None)``, and any shift to take from them for ``(rows - centre) axes'``."""
     dtype = np.promote_types(placement.result_dtype(x), axes.dtype)
     axes, centre = axes.astype(dtype, copy=False), centre.astype(dtype, copy=False)
-    if not _may_centre_after(x, centre, axes):
-        return lambda rows: blocks.by_row(np.subtract, rows, centre), axes, None
-    shift = np.einsum("kd,d->k", axes, centre, dtype=float).astype(dtype) if centre.any() else None
-    return lambda rows: rows, axes, shift
+
+    def centred_first(rows: np.ndarray, out: Any = None) -> np.ndarray:
+        return blocks.product(blocks.by_row(np.subtract, rows, centre), axes.T, out)
+
+    def as_they_are(rows: np.ndarray, out: Any = None) -> np.ndarray:
+        return blocks.product(rows, axes.T, out)
+
+    def of_sparse(rows: Any, out: Any = None) -> np.ndarray:
+        scores = rows @ near.T
+        if len(far):
+            scores += (rows[:, far].toarray() - centre[far]) @ axes[:, far].T
+        if out is not None:
+            out[:] = scores
+        return scores
+
+    near = axes
+    if issparse(x):
+        far, near = _far_columns(centre, axes, std), np.array(axes, order="F")
+        near[:, far] = 0
+    elif not _may_centre_after(x, centre, axes, std):
+        return centred_first, None
+    shift = np.einsum("kd,d->k", near, centre, dtype=float).astype(dtype) if centre.any() else None
+    return of_sparse if issparse(x) else as_they_are, shift
 
 
-def _projected(x: Any, centre: np.ndarray, axes: np.ndarray, dtype: Any = None) -> np.ndarray:
-    moved, axes, shift = _operands(x, centre, axes)
-    out, dense = np.empty((x.shape[0], len(axes)), dtype or axes.dtype), not issparse(x)
-    columns = axes.T if dense else np.ascontiguousarray(axes.T)
+def _projected(x: Any, centre: np.ndarray, axes: np.ndarray, std: Any, dtype: Any) -> np.ndarray:
+    scores, shift = _scorer(x, centre, axes, std)
+    out = np.empty((x.shape[0], len(axes)), dtype)
 
     def work(rows: Any, span: slice) -> None:
-        scores = blocks.product(moved(rows), columns, out[span]) if dense else rows @ columns
+        found = scores(rows, out[span])
         if shift is not None:
-            blocks.by_row(np.subtract, scores, shift, out[span])
-        elif not dense:
-            out[span] = scores
+            blocks.by_row(np.subtract, found, shift, out[span])
 
     _in_blocks(x, work, len(axes))
     return out
 
 
-def project(x: Any, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """``(x - centre) @ axes.T``, in the dtype of ``x``."""
-    return _projected(x, centre, axes, placement.result_dtype(x))
+def project(x: Any, centre: np.ndarray, axes: np.ndarray, std: Any) -> np.ndarray:
+    """``(x - centre) @ axes.T``, in the dtype of ``x``. ``std`` is the scale of each score."""
+    return _projected(x, centre, axes, std, placement.result_dtype(x))
 
 
 def small_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -95,7 +124,11 @@ def _highest_of_few(
     x: Any, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
     """`highest`, without NumPy starting a loop on every row. Only differences matter."""
-    gaps, out = _projected(x, centre, axes[1:] - axes[0]), np.empty(x.shape[0], np.intp)
+    dtype, out = (
+        np.promote_types(placement.result_dtype(x), axes.dtype),
+        np.empty(x.shape[0], np.intp),
+    )
+    gaps = _projected(x, centre, axes[1:] - axes[0], _LOG_ODDS, dtype)
 
     def work(rows: np.ndarray, span: slice) -> None:
         best, place = np.full_like(rows[:, 0], offsets[0]), np.zeros(len(rows), np.int8)
@@ -113,12 +146,11 @@ def highest(x: Any, centre: np.ndarray, axes: np.ndarray, offsets: np.ndarray) -
     """Where each row of ``(x - centre) @ axes.T + offsets`` is highest; -1 if it is not finite."""
     if len(axes) <= _FEW_CLASSES and x.shape[0] * x.shape[1] > _FEW_CELLS:
         return _highest_of_few(x, centre, axes, offsets)
-    moved, axes, shift = _operands(x, centre, axes)
+    scores, shift = _scorer(x, centre, axes, _LOG_ODDS)
     out, offsets = np.empty(x.shape[0], np.intp), offsets if shift is None else offsets - shift
-    columns = np.ascontiguousarray(axes.T) if issparse(x) else axes.T
 
     def work(rows: Any, span: slice) -> None:
-        values = moved(rows) @ columns
+        values = scores(rows)
         finite = np.isfinite(values[:, 0])
         values += offsets
         out[span] = np.where(finite, values.argmax(axis=1), -1)

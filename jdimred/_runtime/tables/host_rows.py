@@ -168,15 +168,15 @@ class HostRows(Rows):
         chosen = self.x[np.minimum(np.asarray(indices), len(self.x) - 1)]
         return _placed(chosen.astype(self.dtype, copy=False))
 
-    def sample(self, count: int, key: Array | None = None) -> tuple[Array, Array]:
-        indices = np.asarray(spread_rows(self.weights, count, key))
+    def sample(self, count: int, key: Array | None, weights: Array) -> tuple[Array, Array]:
+        indices = np.asarray(spread_rows(weights, count, key))
         return self.take(indices), _placed(self.host_labels[indices])
 
     def glance(self, count: int) -> tuple[Array, Array]:
         # Drawing by weight takes several passes over the weights.
         indices = (_spread_shares(count) * len(self.x)).astype(int)
         if not self.host_weights[indices].all():
-            return self.sample(count)
+            return self.sample(count, None, self.weights)
         return self.take(indices), _placed(self.host_labels[indices])
 
     def whole(self) -> Array:
@@ -250,6 +250,7 @@ def map_windows(
         # A few windows stay in flight, so that copying overlaps with computing.
         while len(pending) > (0 if start == starts[-1] else 3):
             at, done = pending.pop(0)
-            out[at : at + size] = done
+            with np.errstate(over="ignore"):
+                out[at : at + size] = done
     assert out is not None
     return out

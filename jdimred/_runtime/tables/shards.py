@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 from jax.tree_util import Partial
 
-from jdimred._numerics.tables.rows import ArrayRows, Carry, working_dtype
+from jdimred._numerics.tables.rows import ArrayRows, Carry, constant, working_dtype
 from jdimred._runtime import calls, placement
 
 
@@ -103,8 +103,8 @@ def _fit_over(fit: Any, layout: NamedSharding) -> Callable[..., Any]:
 
     def spread(x: Array, *labels: Any, weights: Any, **settings: Any) -> Any:
         dtype = working_dtype(settings.get("dtype") or x.dtype)
-        weights = jnp.ones(len(x), dtype) if weights is None else weights.astype(dtype)
-        codes = jnp.zeros(len(x), jnp.int32) if not labels or labels[0] is None else labels[0]
+        weights = constant(len(x), 1, dtype) if weights is None else weights.astype(dtype)
+        codes = constant(len(x), 0, jnp.int32) if not labels or labels[0] is None else labels[0]
 
         def own(part: Array, weights: Array, codes: Array) -> Any:
             rows = (

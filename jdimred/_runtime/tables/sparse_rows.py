@@ -24,6 +24,9 @@ _TILE_ROWS = 1 << 15
 _MOST_TILES = 16
 # Taking a mean off after a product loses as many bits as it is larger than the spread.
 MOST_SPREADS_FROM_ZERO = 4
+# The rounding of one far class can hide another, and leaves a little of its own mean.
+_CENTRING_ROUNDS = 4
+_FEW_CLASSES = 16
 _DENSE_SHARE = 0.1
 _DENSE_CELLS = 1 << 21
 
@@ -66,6 +69,11 @@ def _with_data(x: Any, data: np.ndarray) -> Any:
     part = row_range(x, 0, x.shape[0])
     part.data = data
     return part
+
+
+def _indicators(codes: np.ndarray, values: np.ndarray, n_classes: int) -> Any:
+    """A sparse (n, K) table with each row's value in the column of its class."""
+    return sparse.csr_array((values, codes, np.arange(len(codes) + 1)), (len(codes), n_classes))
 
 
 def _on_device(x: Any, shape: tuple[int, int], room: int, dtype: np.dtype) -> Any:
@@ -126,8 +134,11 @@ class SciPyRows(SparseRows):
 
         def sums(part: Any, span: slice) -> np.ndarray:
             weights, data = self._weights[span].astype(FLOAT64), part.data.astype(FLOAT64)
-            shares = (self._codes[span, None] == np.arange(n_classes)) * weights[:, None]
-            firsts = _with_data(part, data).T @ shares
+            shares = _indicators(self._codes[span], weights, n_classes)
+            if n_classes <= _FEW_CLASSES:
+                firsts = _with_data(part, data).T @ shares.toarray()
+            else:
+                firsts = (shares.T.tocsr() @ _with_data(part, data)).toarray().T
             return np.column_stack(
                 [firsts, _with_data(part, np.square(data, out=data)).T @ weights]
             )
@@ -135,11 +146,11 @@ class SciPyRows(SparseRows):
         total = np.sum(each_tile(self._stored, sums), axis=0).T
         return total[:-1], total[-1]
 
-    def _centre_far_columns(self, means: np.ndarray, far: np.ndarray) -> None:
-        """Such columns have few zeros, so it costs little to store them less their mean."""
-        self._shift[far] = means[far].astype(self._x.dtype)
-        shift = sparse.csr_array(self._shift[None].astype(self.dtype))
-        self._stored = self._x - sparse.csr_array(np.ones((self._x.shape[0], 1), bool)) @ shift
+    def _centre(self, steps: np.ndarray) -> None:
+        """Store the rows less these further ``steps`` (K, d) toward their class's mean."""
+        self._shift = (self._shift + steps).astype(self._x.dtype).astype(FLOAT64)
+        member = _indicators(self._codes, np.ones(len(self._codes), self.dtype), len(steps))
+        self._stored = self._x - member @ sparse.csr_array(self._shift.astype(self.dtype))
 
     def _cross_product(self, unit: np.ndarray) -> np.ndarray:
         x, roots = self._stored, np.sqrt(self._weights.astype(FLOAT64))
@@ -159,14 +170,15 @@ class SciPyRows(SparseRows):
         # Means are taken off after the sums, in float64, and only where they are not large.
         self._codes = self._labels if n_classes > 1 else np.zeros(len(self._labels), np.int32)
         counts = np.bincount(self._codes, self._weights, n_classes)[:, None]
-        firsts, raw = self._sums(n_classes)
-        mean = firsts.sum(axis=0) / counts.sum()
-        far = counts.sum() * mean**2 * (1 + MOST_SPREADS_FROM_ZERO**-2) > raw
-        if far.any():
-            self._centre_far_columns(mean, far)
+        for remaining in reversed(range(_CENTRING_ROUNDS)):
             firsts, raw = self._sums(n_classes)
-        offsets = np.where(counts > 0, firsts / counts, 0)
-        squares = raw - np.sum(firsts * offsets, axis=0)
+            offsets = np.where(counts > 0, firsts / counts, 0)
+            squares = raw - np.sum(firsts * offsets, axis=0)
+            # A class that lies so far from zero has few zeros, so centring adds few entries.
+            far = firsts * offsets > MOST_SPREADS_FROM_ZERO**2 * np.maximum(squares, 0)
+            if not (remaining and far.any()):
+                break
+            self._centre(np.where(far, offsets, 0))
         varies = ~(squares <= 1024 * np.finfo(FLOAT64).eps * raw)
         unit = np.exp2(np.floor(np.log2(squares / counts.sum()) / 2))
         unit = np.where(varies, unit, unit[varies].max() if varies.any() else 1)

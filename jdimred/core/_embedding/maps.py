@@ -17,6 +17,7 @@ from jdimred.core._model import location, model, static
 from jdimred.core.neighbours import Neighbours
 
 _PLACING_STEPS = 60
+_MARGIN = 0.1
 
 
 @model
@@ -34,10 +35,23 @@ class Map:
     n_components: int = static()
 
 
+def _reined_in(points: Array, found: Neighbours) -> Array:
+    """Rows without links feel only repulsion. Bring them back to just outside the others."""
+    listed = jnp.zeros(len(points) + 1, bool).at[found.indices].set(True)[:-1]
+    linked = (listed | jnp.any(found.indices >= 0, axis=1))[:, None]
+    low = jnp.min(jnp.where(linked, points, jnp.inf), axis=0)
+    high = jnp.max(jnp.where(linked, points, -jnp.inf), axis=0)
+    middle, reach = (low + high) / 2, (0.5 + _MARGIN) * jnp.max(high - low)
+    excess = jnp.max(jnp.abs(points - middle), axis=1, keepdims=True) / reach
+    adrift = ~linked & found.space.present[:, None] & (excess > 1) & (reach > 0)
+    return jnp.where(adrift, middle + (points - middle) / excess, points)
+
+
 def fields(points: Array, found: Neighbours, valid_settings: ArrayLike) -> dict[str, Any]:
     """The fields of `Map`. A repeated row takes the place of its first; a masked one is NaN."""
     status = unless_fatal(found.status, flag(~jnp.asarray(valid_settings), Status.BAD_SETTING))
     status = unless_fatal(status, flag(~jnp.isfinite(points), Status.BAD_SETTING))
+    points = _reined_in(points, found)
     return {
         "embedding": jnp.where(found.twins[:, None] < 0, jnp.nan, points[found.twins]),
         "origin": jnp.zeros(found.space.n_features, points.dtype),
@@ -84,6 +98,9 @@ def place(
         points = lax.fori_loop(jnp.int32(0), jnp.int32(_PLACING_STEPS), step, start).points
         closest = _chosen(anchors, jnp.argmin(distances, axis=1))
         points = jnp.where(jnp.min(distances, axis=1, keepdims=True) == 0, closest, points)
+        # A row that is related to none is set apart, beyond a corner of the map.
+        related = jnp.any(indices >= 0, axis=1, keepdims=True)
+        points = jnp.where(related, points, high + _MARGIN * (high - low))
         usable = jnp.all(space.allows(rows), axis=1, keepdims=True)
         return jnp.where(usable, points, jnp.nan)
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdimred._numerics import eigen
@@ -11,12 +11,14 @@ from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import inner, matmul
 from jdimred._numerics.scales import eps, reciprocal, resolution, root
 from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred.core.moments import freedom
+from jdimred.core.moments import Moments, freedom
 
-# A column whose spread within classes is below the first share of the gap between them has an
-# all but infinite Fisher ratio, which would drown the other axes. It is given the second share.
-_SEPARATING_SPREAD = 1e-5
+# Below this share of the gap between classes, a column's spread within them is only rounding.
+_NO_SPREAD = 1e-12
+# Such a column has an infinite Fisher ratio. It is given this share of the gap as its spread.
 _STAND_IN_SPREAD = 1e-2
+# Class means with less variance than this on an axis, in units of that within, coincide there.
+_NEGLIGIBLE = 1e-6
 
 
 class Classes(NamedTuple):
@@ -62,11 +64,36 @@ def weigh_classes(counts: Array, priors: ArrayLike | None, status: Array) -> Cla
     return Classes(counts, shares * reciprocal(jnp.sum(shares)), divisor, status)
 
 
-def column_scales(within_std: Array, gaps: Array) -> tuple[Array, Array]:
-    """Which columns have a spread within classes to speak of, and the scale to give each."""
-    reach = jnp.max(jnp.abs(gaps), axis=0)
-    active = within_std > _SEPARATING_SPREAD * reach
-    return active, jnp.where(active, within_std, _STAND_IN_SPREAD * reach)
+def column_scales(within_std: Array, gap: Array) -> tuple[Array, Array]:
+    """Which columns vary within classes, and the scale of each, given the ``gap`` between them."""
+    gap = lax.stop_gradient(gap)
+    active = within_std > _NO_SPREAD * gap
+    return active, jnp.where(active, within_std, _STAND_IN_SPREAD * gap)
+
+
+class MedianOffsets(NamedTuple):
+    """Class means (K, d) less the ``median`` of each column's, and the `column_scales`."""
+
+    median: Array
+    offsets: Array
+    active: Array
+    scale: Array
+
+
+def median_offsets(moments: Moments, within_std: Array) -> MedianOffsets:
+    """The classes as seen from their middle, where a far one costs the others no digits.
+
+    A column is judged by its smallest gap between classes that is more than noise.
+    """
+    present = moments.counts[:, None] > 0
+    ordered = jnp.sort(jnp.where(present, lax.stop_gradient(moments.means), jnp.inf), axis=0)
+    median = ordered[(jnp.sum(present) - 1) // 2]
+    offsets = jnp.where(present, (moments.means - median) + moments.mean_residuals, 0)
+    gaps = ordered[1:] - ordered[:-1]
+    noise = within_std / 4 + 4 * moments.data_eps * jnp.abs(ordered[:-1])
+    smallest = jnp.min(jnp.where(gaps > noise, gaps, jnp.inf), axis=0)
+    gap = jnp.minimum(smallest, jnp.ptp(offsets, axis=0))
+    return MedianOffsets(median, offsets, *column_scales(within_std, gap))
 
 
 def between_factor(gaps: Array, classes: Classes) -> Array:
@@ -85,14 +112,19 @@ def fisher_axes(
     than rounding.
     """
     values, mixing = eigen.leading_eigenpairs((between + between.T) / 2, count)
-    wanted = jnp.arange(count) < jnp.sum(classes.priors > 0) - 1
-    kept = wanted & (values > 16 * eps(values.dtype) * values[0] + noise)
-    unresolved = wanted & (values < resolution(values.dtype) * values[0] + 4 * noise)
+    floor = 16 * eps(values.dtype) * values[0] + noise
+    wanted = _wanted(classes, count)
+    kept = wanted & (values > floor)
+    inexact = kept & (values < resolution(values.dtype) * values[0] + 4 * noise)
+    status = flag(inexact | (wanted & ~kept & (floor > _NEGLIGIBLE)), Status.UNRESOLVED)
+    status |= flag(~jnp.isfinite(between), Status.NOT_POSITIVE_DEFINITE)
     values = jnp.where(kept, values, 0)
     vectors = matmul(mixing * reciprocal(root(values))[:, None], solved)
-    status = flag(unresolved, Status.UNRESOLVED)
-    status |= flag(~jnp.isfinite(between), Status.NOT_POSITIVE_DEFINITE)
-    return Axes(vectors, values, jnp.sum(kept, dtype=jnp.int32), status)
+    return Axes(vectors, values, jnp.sum(kept, dtype=jnp.int32), status | eigen.tie_flag(values))
+
+
+def _wanted(classes: Classes, count: int) -> Array:
+    return jnp.arange(count) < jnp.sum(classes.priors > 0) - 1
 
 
 def axes_of(factor: Array, solved: Array, ridge: ArrayLike, classes: Classes, count: int) -> Axes:
@@ -102,6 +134,28 @@ def axes_of(factor: Array, solved: Array, ridge: ArrayLike, classes: Classes, co
     # To first order, this is the share of each axis's separation that the ridge cost.
     cost = ridge * jnp.sum(axes.vectors**2, axis=1)
     return axes._replace(status=axes.status | flag(cost > 3e-3, Status.UNRESOLVED))
+
+
+def orthonormal_factor(factor: Array) -> tuple[Array, Array]:
+    """Lengths ``s`` and orthonormal rows ``Q`` with ``B' B = Q' s^2 Q``. Noise is left zero."""
+    lengths, basis = lapack.right_singular(factor)
+    real = lengths > 16 * eps(lengths.dtype) * lengths[0]
+    return lengths * real, basis * real[:, None]
+
+
+def axes_by_svd(lengths: Array, basis: Array, solved: Array, classes: Classes, count: int) -> Axes:
+    """`fisher_axes` for an `orthonormal_factor` and ``solved = Q inv(W)``.
+
+    No gap between classes is squared, so a far class costs the weak axes half as many digits.
+    """
+    metric = inner(solved, basis)
+    values, rotation = eigen.all_eigenpairs((metric + metric.T) / 2)
+    roots = root(jnp.where(values > 16 * eps(values.dtype) * values[0], values, 0))
+    stds, mixing = lapack.right_singular(lengths[:, None] * rotation.T * roots)
+    kept = _wanted(classes, count) & (stds[:count] > 16 * eps(stds.dtype) * stds[0])
+    vectors = matmul(mixing[:count] * kept[:, None] * reciprocal(roots), matmul(rotation, solved))
+    status = flag(~jnp.isfinite(metric), Status.NOT_POSITIVE_DEFINITE)
+    return Axes(vectors, (stds[:count] * kept) ** 2, jnp.sum(kept, dtype=jnp.int32), status)
 
 
 def ratios(axes: Axes, classes: Classes) -> tuple[Array, Array]:

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jdimred._numerics import eigen
-from jdimred._numerics.control import Loop, host_loop
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.linear.cholesky import invert_small
-from jdimred._numerics.products import inner, laid_out, matmul
+from jdimred._numerics.products import inner, laid_out, matmul, times_each
 from jdimred._numerics.sampling import noise as fixed_noise
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.tables.rows import Rows, Tile
@@ -78,7 +77,7 @@ def _expectations(frame: Frame, at: Estimate, tile: Tile) -> _Sums:
     mask = laid_out(seen.astype(z.dtype))
     count = at.loadings.shape[1]
     doubt = matmul(found.covariance.reshape(len(z), -1).T * tile.weights, mask).T
-    pull = jnp.sum(doubt.reshape(-1, count, count) * at.loadings[:, None, :], axis=2)
+    pull = times_each(doubt.reshape(-1, count, count), at.loadings)
     return _Sums(
         matmul(second.T, mask).T.reshape(-1, count + 1, count + 1),
         jnp.sum(second, axis=0).reshape(count + 1, count + 1),
@@ -101,7 +100,7 @@ def _maximised(at: Estimate, sums: _Sums) -> Estimate:
     unseen = sums.by_column[:, -1:, -1:] == 0
     identity = jnp.eye(len(sums.overall), dtype=at.mean.dtype)
     inverse = jax.vmap(invert_small)(sums.by_column + unseen * identity)[0]
-    change = jnp.sum(inverse * sums.errors[:, None, :], axis=2)
+    change = times_each(inverse, sums.errors)
     squares = sums.squared_errors - jnp.sum(change * sums.errors)
     noise = root(squares * reciprocal(jnp.sum(sums.by_column[:, -1, -1])))
     loadings, second = at.loadings + change[:, :-1], sums.overall / sums.overall[-1, -1]
@@ -171,7 +170,7 @@ def solve(
 
     ``total`` is the sum of their squared cells. A column whose factor is 0 is left out.
     """
-    loop: Loop = lax.while_loop if rows.is_traced else host_loop
+    loop = rows.loop
 
     def power_step(state: tuple[Array, Array, ArrayLike]) -> tuple[Array, Array, ArrayLike]:
         block = jax.jit(lapack.orthonormal)(state[1])

@@ -101,6 +101,8 @@ def exact(
     dual = dual - jnp.sum(dual, axis=1, keepdims=True) * weights / total
     kernel_means = matmul(classes.priors, class_means)
     status |= axes.status | flag(asked < least, Status.UNRESOLVED)
+    # With no ridge, or no variance, the least that float64 allows is all that can be meant.
+    status &= ~flag((asked <= 0) & (dtype == jnp.float64), Status.UNRESOLVED)
     return Solution(
         basis,
         kernel_means,
@@ -124,7 +126,7 @@ def nystroem(
     factor = discriminant.between_factor(gaps * norm, classes)
     correlation = within * norm * norm[:, None]
     targets = jnp.concatenate([factor, data * norm * norm[:, None]])
-    solved, rounding = cholesky.solve_semidefinite(correlation, targets)
+    solved, rounding, _ = cholesky.solve_semidefinite(correlation, targets)
     solved, smoother = solved[: factor.shape[0]], solved[factor.shape[0] :]
     count = min(classes.counts.shape[0] - 1, own.shape[0])
     axes = discriminant.axes_of(factor, solved, rounding, classes, count)

@@ -4,12 +4,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from jdimred._numerics.linear import cholesky
 from jdimred._numerics.products import inner, matmul, squared_lengths
+from jdimred._numerics.sampling import capped
 from jdimred._numerics.scales import eps
 from jdimred._numerics.status import Status, flag
 from jdimred._numerics.tables.direct import DirectRows
@@ -26,9 +26,10 @@ def own_basis(kernel: Kernel, origin: Array, rows: Rows) -> tuple[Tile, Array | 
     """
     if not (isinstance(rows, DirectRows) and kernel.is_named and rows.n_features >= MANY_COLUMNS):
         return rows.as_tile(), None
-    basis, products = rows.mapped_with_gram(
-        partial(jax.device_get(kernel).prepare, origin=np.asarray(origin))
-    )
+    kernel, origin = jax.device_get((kernel, origin))
+    basis, products = rows.mapped_with_gram(partial(kernel.prepare, origin=origin))
+    if kernel.has_far_rows(basis):
+        return rows.as_tile(), None
     return Tile(products, rows.weights, rows.labels), basis
 
 
@@ -40,7 +41,7 @@ def panels(
     if of_products:
         own = jnp.diagonal(x)
         lower = [kernel.of_products(x[s.start :, s], own[s.start :], own[s]) for s in columns]
-        return x[:, :0], *_with_far_rows(kernel, own, lower)
+        return x[:, :0], *_exact_diagonal(kernel, own, lower)
     if kernel.form == "precomputed":
         x = jnp.where(present & present[:, None], x, 0)
         asymmetric = jnp.abs(x - x.T) > eps(jnp.float32) ** 0.5 * jnp.max(jnp.abs(x))
@@ -48,11 +49,13 @@ def panels(
         return x[:, :0], [x[span.start :, span] for span in columns], status
     basis = jnp.where(present[:, None], kernel.prepare(blank(x, tile.weights), origin), 0)
     lower = [kernel(basis[span.start :], basis[span]) for span in columns]
-    return basis, *_with_far_rows(kernel, squared_lengths(basis), lower)
+    return basis, *_exact_diagonal(kernel, squared_lengths(basis), lower)
 
 
-def _with_far_rows(kernel: Kernel, lengths: Array, lower: list[Array]) -> tuple[list[Array], Array]:
-    """The panels in which even a far row is like itself, and the flag of such rows."""
+def _exact_diagonal(
+    kernel: Kernel, lengths: Array, lower: list[Array]
+) -> tuple[list[Array], Array]:
+    """The panels without rounding on their diagonal, and the flag of much rounding elsewhere."""
     if kernel.form == "rbf":
         lower = [jnp.where(jnp.eye(len(p), p.shape[1], dtype=bool), 1, p) for p in lower]
     return lower, kernel.precision_flag(lengths)
@@ -102,6 +105,11 @@ def _features(kernel: Kernel, origin: Array, basis: Array, x: Array, weights: Ar
 
 def _feature_term(features: Partial, centres: Array, unit: Array, tile: Tile) -> object:
     return moments.full_term(centres, unit, tile._replace(x=features(tile.x, tile.weights)))
+
+
+def draw_landmarks(rows: Rows, count: int, key: Array | None) -> tuple[Array, Array]:
+    """Rows and their labels, drawn by weight. A heavy row is drawn once, like any other."""
+    return rows.sample(count, key, capped(rows.weights, count))
 
 
 def summarise(

@@ -6,15 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics.products import inner, matmul, namespace, squared_lengths
+from jdimred._numerics.control import in_any_member
+from jdimred._numerics.products import inner, namespace, squared_lengths
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, unless_fatal
 from jdimred._numerics.tables.rows import ArrayRows, Rows
 from jdimred.core import moments
 from jdimred.core._model import model, static
+from jdimred.core._solvers.kernel_width import ordinary_variance
 from jdimred.core.moments import Moments, is_coarse
 
 KernelFunction = Callable[[Array, Array], Array]
@@ -23,10 +26,8 @@ MOST_EXACT_ROWS = 16384
 DEFAULT_LANDMARKS = 2048
 # From here on a kernel's time is in the product, not in what is done to each value.
 MANY_COLUMNS = 256
-_MOST_ROUNDING = 1e-3
-_SAMPLE_ROWS = 64
-_WILD_DISTANCE = 10
-_WILD_VARIANCE = 50
+# Products of rows beyond this squared length have lost the distances between near ones.
+FAR = 2.0**21
 
 
 @model
@@ -60,8 +61,21 @@ class Kernel:
                     f"for {a.shape} and {b.shape} it gave {values.shape}."
                 )
             return values.astype(a.dtype)
-        lengths = (squared_lengths(a), squared_lengths(b)) if self.form == "rbf" else ()
-        return self.of_products(inner(a, b), *lengths)
+        if self.form != "rbf":
+            return self.of_products(inner(a, b))
+        lengths = squared_lengths(a), squared_lengths(b)
+
+        def by_products() -> Array:
+            return self.of_products(inner(a, b), *lengths)
+
+        def mended(row: tuple[Array, Array, Array]) -> Array:
+            own, length, values = row
+            return lax.cond(length > FAR, lambda: _rbf_of_differences(own, b), lambda: values)
+
+        if namespace(a, b) is np:
+            return by_products()
+        far = in_any_member(jnp.any(lengths[0] > FAR) & jnp.any(lengths[1] > FAR / 2))
+        return lax.cond(far, lambda: lax.map(mended, (a, lengths[0], by_products())), by_products)
 
     def of_products(self, products: Array, *lengths: Array) -> Array:
         """A named kernel, from the products of two tables' rows and their squared lengths."""
@@ -70,9 +84,9 @@ class Kernel:
         if self.form == "poly":
             return (products + self.coef0) ** self.degree
         xp = namespace(products)
-        # A far row is like no other. Its products may even have overflowed.
-        left, right = (xp.where(_is_far(own), xp.inf, own) for own in lengths)
-        exponent = 2 * xp.minimum(products, 1 / eps(products.dtype) ** 2)
+        left, right = lengths
+        # The products of far rows may have overflowed.
+        exponent = 2 * xp.minimum(products, 2 * FAR)
         # In NumPy these steps share one array.
         exponent -= left[:, None]
         exponent -= right
@@ -80,13 +94,17 @@ class Kernel:
 
     def precision_flag(self, lengths: Array) -> Array:
         """The flag that prepared rows of these squared lengths lose digits of their kernel."""
-        lossy = lengths * eps(lengths.dtype) > _MOST_ROUNDING
+        lossy = (lengths > eps(lengths.dtype) ** -0.5) & (lengths <= FAR)
         return flag(lossy & (self.form == "rbf"), Status.UNRESOLVED)
 
+    def has_far_rows(self, basis: Any) -> bool:
+        """Whether products alone cannot give the kernel with these prepared rows."""
+        with np.errstate(over="ignore"):
+            return self.form == "rbf" and bool(np.any(squared_lengths(basis) > FAR / 2))
 
-def _is_far(lengths: Array) -> Array:
-    """Which rows are too far out to compare. float32 tries longer, as a refit can follow."""
-    return lengths * eps(lengths.dtype) > (_MOST_ROUNDING if lengths.dtype.itemsize > 4 else 0.25)
+
+def _rbf_of_differences(row: Array, basis: Array) -> Array:
+    return jnp.exp(-squared_lengths(basis - row))
 
 
 def plan(
@@ -109,53 +127,44 @@ def plan(
     return ArrayRows(jnp.where(rows.weights != 0, rows.whole(), 0), rows.weights, rows.labels), None
 
 
-def _ordinary(sample: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-    """The mean and total variance, or those of a sample's ordinary rows if wild ones dominate."""
-
-    def squares_from(point: Array) -> Array:
-        return squared_lengths(sample - point)
-
-    middle = jnp.argsort(squares_from(mean))[len(sample) // 2]
-    squares = lax.stop_gradient(squares_from(sample[middle]))
-    ordinary = squares <= _WILD_DISTANCE * jnp.sort(squares)[len(sample) * 9 // 10]
-    shares = ordinary.astype(sample.dtype) / jnp.sum(ordinary, dtype=sample.dtype)
-    offsets = jnp.where(ordinary[:, None], sample - sample[middle], 0)
-    step = matmul(shares, offsets)
-    own = matmul(shares, squared_lengths(offsets - step))
-    wild = (own > 0) & (variance > _WILD_VARIANCE * own)
-    return jnp.where(wild, sample[middle] + step, mean), jnp.where(wild, own, variance)
-
-
 def configure(
-    rows: Rows, form: str | KernelFunction, gamma: ArrayLike | None, degree: int, coef0: ArrayLike
+    rows: Rows,
+    counts: Array,
+    form: str | KernelFunction,
+    gamma: ArrayLike | None,
+    degree: int,
+    coef0: ArrayLike,
 ) -> tuple[Moments, Kernel, Array, Array]:
-    """The moments of the columns, the kernel, the origin to measure from, and the status."""
+    """The moments of the columns, the kernel, the origin to measure from, and the status.
+
+    ``counts`` is the weight of each class. ``gamma`` defaults to one over the mean squared
+    distance of the rows from their mean, or from zero if a shift changes the kernel.
+    """
     columns = moments.accumulate(rows, diagonal=True)
-    sample = rows.glance(_SAMPLE_ROWS)[0] if form == "rbf" else None
-    kernel, origin, status = _configure(columns, sample, form, gamma, degree, coef0)
+    size = _mean_square(columns, about_mean=form in ("rbf", "linear"))
+    if form == "rbf" and gamma is None:
+        size = ordinary_variance(rows, counts, size)
+    kernel, origin, status = _configure(columns, size, form, gamma, degree, coef0)
     return columns, kernel, origin, status
+
+
+@partial(jax.jit, static_argnames="about_mean")
+def _mean_square(columns: Moments, about_mean: bool) -> Array:
+    variances = columns.spread(columns.counts[0]) ** 2
+    return jnp.sum(variances if about_mean else variances + columns.means[0] ** 2)
 
 
 @partial(jax.jit, static_argnames=("form", "degree"))
 def _configure(
     columns: Moments,
-    sample: Array | None,
+    size: Array,
     form: str | KernelFunction,
     gamma: ArrayLike | None,
     degree: int,
     coef0: ArrayLike,
 ) -> tuple[Kernel, Array, Array]:
-    """``gamma`` defaults to one over the mean squared distance of the rows from the origin.
-
-    That is their mean, unless the kernel is changed by a shift.
-    """
     dtype, mean = columns.unit.dtype, columns.means[0]
-    spread = columns.spread(columns.counts[0])
-    origin = mean if form in ("rbf", "linear") else jnp.zeros_like(mean)
-    status = columns.status
-    size = jnp.sum(spread**2 + (mean - origin) ** 2)
-    if sample is not None:
-        origin, size = _ordinary(sample, origin, size)
+    spread, status = columns.spread(columns.counts[0]), columns.status
     if gamma is None:
         gamma = jnp.where(size > 0, reciprocal(size), 1)
         if form in ("rbf", "poly", "linear"):
@@ -165,6 +174,10 @@ def _configure(
     if gamma.shape not in ((), mean.shape):
         raise ValueError(f"gamma must be a number or have shape {mean.shape}, got {gamma.shape}.")
     valid = jnp.all((gamma >= 0) & (gamma < jnp.inf)) & jnp.any(gamma > 0) & jnp.isfinite(coef0)
+    origin = mean if form in ("rbf", "linear") else jnp.zeros_like(mean)
+    if form == "rbf":
+        # The mean of a column many widths across may lie far from all rows, and cost them digits.
+        origin = jnp.where((root(gamma) * spread > 10) & (jnp.abs(mean) < 8 * spread), 0, mean)
     coarse = is_coarse(mean, spread, columns.data_eps)
     status = unless_fatal(
         status, flag(~valid, Status.BAD_SETTING) | flag(coarse, Status.COARSE_COLUMN)

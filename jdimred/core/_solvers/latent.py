@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jdimred._numerics.linear.cholesky import invert_small
-from jdimred._numerics.products import inner, matmul, namespace
+from jdimred._numerics.products import inner, matmul, namespace, times_each
 
 
 class Posterior(NamedTuple):
@@ -33,7 +33,7 @@ def posterior(
     inverse, log_determinant = jax.vmap(invert_small)(
         information + prior * jnp.eye(count, dtype=z.dtype)
     )
-    scores = jnp.sum(inverse * matmul(z, weighted)[:, None, :], axis=2)
+    scores = times_each(inverse, matmul(z, weighted))
     return Posterior(scores, inverse, log_determinant)
 
 
@@ -52,6 +52,11 @@ def log_likelihood(
     """The log density (n,) of the observed cells, in units ``scale`` times those of ``z``."""
     constants = math.log(2 * math.pi) + jnp.log(noise) + 2 * jnp.log(scale)
     residuals = jnp.where(seen, z - inner(found.scores, loadings), 0)
-    # As products: JAX 0.10.2 on a CPU gets the fused sum wrong for some shapes.
     cells = matmul(residuals**2, 1 / noise) + matmul(seen.astype(z.dtype), constants)
     return -(cells + jnp.sum(found.scores**2, axis=1) + found.log_determinant) / 2
+
+
+def unless_empty(values: Array, tile: Array) -> Array:
+    """``values`` (n, ...), and NaN for the rows of ``tile`` that have no cell to tell them."""
+    empty = jnp.all(jnp.isnan(tile), axis=1)
+    return jnp.where(empty.reshape(-1, *[1] * (values.ndim - 1)), jnp.nan, values)

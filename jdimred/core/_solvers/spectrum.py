@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen, hardware
 from jdimred._numerics.control import host_loop
-from jdimred._numerics.eigen import Eigenpairs
+from jdimred._numerics.eigen import Eigenpairs, Spectrum
 from jdimred._numerics.linear import lapack
 from jdimred._numerics.products import gram, inner, laid_out, matmul
 from jdimred._numerics.scales import eps, reciprocal, resolution, root
@@ -77,11 +77,30 @@ def within_fraction(values: Array, total: Array, fraction: ArrayLike) -> tuple[A
     return jnp.cumsum(values) - values < fraction * total, bad
 
 
-def limits(values: Array, by_svd: bool, data_eps: float) -> tuple[Array, Array]:
-    """The values below which a solver gives noise, and below which it gives too few digits."""
-    power = 2 if by_svd else 1
-    shares = 16 * eps(values.dtype), resolution(values.dtype, data_eps)
-    return shares[0] ** power * values[0], shares[1] ** power * values[0]
+def is_only_dependence(dtype: DTypeLike, column_squares: Array, limit: Array) -> Array:
+    """Whether what lies below ``limit`` is only a dependence among the columns.
+
+    So it is if no dtype is wider, and no column is itself that small.
+    """
+    smallest = jnp.min(jnp.where(column_squares > 0, column_squares, jnp.inf))
+    return (smallest >= limit) & (dtype == jnp.float64)
+
+
+def judge(
+    found: Spectrum, column_squares: Array, by_svd: bool, data_eps: float
+) -> tuple[Array, Array]:
+    """Which eigenpairs are above the solver's noise, and which have too few digits."""
+    values, power = found.pairs.values, 2 if by_svd else 1
+    real = values > (16 * eps(values.dtype)) ** power * values[0]
+    limit = resolution(values.dtype, data_eps) ** power * values[0]
+    if by_svd:
+        return real, (values < limit) & ~is_only_dependence(values.dtype, column_squares, limit)
+    return real, (values < limit) | found.is_blurred()
+
+
+def tie_flag(found: Spectrum, kept: Array) -> Array:
+    """`eigen.tie_flag` of the kept values, and the one after them."""
+    return eigen.tie_flag(jnp.where(jnp.append(True, kept), found.values_and_next, 0))
 
 
 def choose_solver(n_rows: int, n_features: int, count: int, sparse: bool = False) -> str:
@@ -104,8 +123,8 @@ def solver_for(rows: Rows, count: int, solver: str) -> str:
 
 
 @partial(jax.jit, static_argnames="count")
-def by_covariance(moments: Moments, factor: Array, count: int) -> Eigenpairs:
-    return eigen.leading_eigenpairs(moments.scaled_scatter * factor * factor[:, None], count)
+def by_covariance(moments: Moments, factor: Array, count: int) -> Spectrum:
+    return eigen.leading_spectrum(moments.scaled_scatter * factor * factor[:, None], count)
 
 
 def _scatter_term(frame: Frame, block: Array, tile: Tile) -> Array:
@@ -130,39 +149,51 @@ def squares_along(rows: Rows, frame: Frame, axes: Array) -> Array:
     return rows.sum(Partial(_squares_term, frame, axes))
 
 
+def _outside_term(frame: Frame, axes: Array, tile: Tile) -> Array:
+    z = laid_out(frame.weighted(tile))
+    return jnp.sum(laid_out(z - matmul(inner(z, axes), axes)) ** 2)
+
+
+def squares_outside(rows: Rows, frame: Frame, axes: Array) -> Array:
+    """The weighted sum of the rows' squared distances from the span of orthonormal axes."""
+    return rows.sum(Partial(_outside_term, frame, axes))
+
+
 @jax.jit
-def _normalised(values: Array, axes: Array) -> Eigenpairs:
+def _with_axes(left: Spectrum, axes: Array) -> Spectrum:
+    """The spectrum of ``Z' Z``, from that of ``Z Z'`` and its vectors times Z."""
+    values = left.pairs.values
     real = values > 16 * eps(values.dtype) * values[0]
-    return Eigenpairs(values, axes * (real * reciprocal(jnp.linalg.norm(axes, axis=1)))[:, None])
+    axes = axes * (real * reciprocal(jnp.linalg.norm(axes, axis=1)))[:, None]
+    return left._replace(pairs=Eigenpairs(values, axes))
 
 
 @partial(jax.jit, static_argnames="count")
-def _by_gram(frame: Frame, tile: Tile, count: int) -> Eigenpairs:
+def _by_gram(frame: Frame, tile: Tile, count: int) -> Spectrum:
     z = frame.weighted(tile)
-    values, left = eigen.leading_eigenpairs(gram(z), count)
-    return _normalised(values, matmul(left, z))
+    left = eigen.leading_spectrum(gram(z), count)
+    return _with_axes(left, matmul(left.pairs.vectors, z))
 
 
 @partial(jax.jit, static_argnames="count")
-def _left_pairs(square: Array, count: int) -> Eigenpairs:
-    found = eigen.leading_eigenpairs(square, min(count, len(square)))
-    return Eigenpairs(
-        *(jnp.zeros((count, *v.shape[1:]), v.dtype).at[: len(v)].set(v) for v in found)
-    )
+def _left_spectrum(square: Array, count: int) -> Spectrum:
+    found = eigen.leading_spectrum(square, min(count, len(square)))
+    padded = (jnp.zeros((count, *v.shape[1:]), v.dtype).at[: len(v)].set(v) for v in found.pairs)
+    return found._replace(pairs=Eigenpairs(*padded))
 
 
-def _by_own_gram(z: Products, count: int) -> Eigenpairs:
-    values, left = _left_pairs(z.gram(), count)
-    return _normalised(values, z.combine(left))
+def _by_own_gram(z: Products, count: int) -> Spectrum:
+    left = _left_spectrum(z.gram(), count)
+    return _with_axes(left, z.combine(left.pairs.vectors))
 
 
-def _by_sparse_krylov(z: Centred, count: int, tol: ArrayLike) -> tuple[Eigenpairs, Array]:
+def _by_sparse_krylov(z: Centred, count: int, tol: ArrayLike) -> Spectrum:
     """The steps between products grow with the length of the vectors, so take the shorter side."""
     wide = z.shape[0] < z.shape[1]
     guess = jnp.zeros((eigen.krylov_block_size(count), min(z.shape)), z.factor.dtype)
     operator = z.gram_times if wide else z.scatter_times
-    pairs, unfinished = eigen.krylov_eigenpairs(operator, guess, count, tol, host_loop)
-    return _normalised(pairs.values, z.combine(pairs.vectors)) if wide else pairs, unfinished
+    found = eigen.krylov_eigenpairs(operator, guess, count, tol, host_loop)
+    return _with_axes(found, z.combine(found.pairs.vectors)) if wide else found
 
 
 def _absorb(frame: Frame, triangle: Array, tile: Tile) -> Array:
@@ -170,12 +201,12 @@ def _absorb(frame: Frame, triangle: Array, tile: Tile) -> Array:
 
 
 @partial(jax.jit, static_argnames="count")
-def _singular_pairs(matrix: Array, count: int) -> Eigenpairs:
+def _singular_pairs(matrix: Array, count: int) -> Spectrum:
     values, axes = lapack.right_singular(matrix)
-    return Eigenpairs(values**2, axes).first(count)
+    return Spectrum.of(Eigenpairs(values**2, axes), count)
 
 
-def _by_svd(rows: Rows, frame: Frame, count: int) -> Eigenpairs:
+def _by_svd(rows: Rows, frame: Frame, count: int) -> Spectrum:
     if rows.n_rows < rows.n_features:
         matrix = frame.weighted(rows.as_tile())
     else:
@@ -197,31 +228,28 @@ def _guess(rows: Rows, frame: Frame, block: int) -> Array:
     return _guess_from(frame, rows.glance(_SAMPLE_ROWS)[0], block)
 
 
-def from_rows(
-    rows: Rows, frame: Frame, count: int, solver: str, tol: ArrayLike | None
-) -> tuple[Eigenpairs, Array | bool]:
-    """Eigenpairs by a solver that reads the rows, and whether it failed to converge."""
+def from_rows(rows: Rows, frame: Frame, count: int, solver: str, tol: ArrayLike | None) -> Spectrum:
+    """Eigenpairs by a solver that reads the rows."""
     tol = jnp.asarray(4 * eps(rows.dtype) ** 0.5 if tol is None else tol, rows.dtype)
     if isinstance(rows, SparseRows | DirectRows) and solver == "gram":
-        return _by_own_gram(frame.implicit(rows), count), False
+        return _by_own_gram(frame.implicit(rows), count)
     if isinstance(rows, SparseRows) and solver == "krylov":
         return _by_sparse_krylov(frame.implicit(rows), count, tol)
     traced = rows.is_traced
     operator = Partial(_scatter_times, rows, frame)
     if traced:
         rows, frame, tol = lax.stop_gradient((rows, frame, tol))
-    unfinished: Array | bool = False
     if solver == "gram":
-        pairs = _by_gram(frame, rows.as_tile(), count)
+        found = _by_gram(frame, rows.as_tile(), count)
     elif solver == "svd":
-        pairs = _by_svd(rows, frame, count)
+        found = _by_svd(rows, frame, count)
     else:
         direct = frame.implicit(rows) if isinstance(rows, DirectRows) else None
-        pairs, unfinished = eigen.krylov_eigenpairs(
+        found = eigen.krylov_eigenpairs(
             direct.scatter_times if direct else partial(_scatter_times, rows, frame),
             _guess(rows, frame, eigen.krylov_block_size(count)),
             count,
             tol,
-            lax.while_loop if traced else host_loop,
+            rows.loop,
         )
-    return eigen.differentiable(operator, pairs) if traced else pairs, unfinished
+    return found._replace(pairs=eigen.differentiable(operator, found.pairs)) if traced else found

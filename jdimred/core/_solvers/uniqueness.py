@@ -34,6 +34,7 @@ class Solution(NamedTuple):
     heywood: Array
     n_iter: Array
     converged: Array
+    tie_flag: Array
 
 
 def _scaled_times(correlations: Array, norm: Array, lift: Array, block: Array) -> Array:
@@ -225,4 +226,5 @@ def solve(
         heywood, LEAST_UNIQUENESS, jnp.exp(descent.differentiable(stationarity, position))
     )
     loadings = profile.loadings(psi, profile.differentiable(psi, point.extra))
-    return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance)
+    tied = eigen.tie_flag(jnp.where(point.extra.values > 1, point.extra.values, 0))
+    return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance, tied)

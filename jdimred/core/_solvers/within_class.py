@@ -6,7 +6,8 @@ Columns that are not ``active`` are uncorrelated with all others and have varian
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,9 +19,14 @@ from jdimred._numerics.linear import cholesky
 from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
 from jdimred._numerics.products import gram, inner, matmul, with_diagonal
 from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.status import Status, flag
 from jdimred._numerics.tables.sparse import Centred
 
 ROWS_PER_COLUMN = 3
+# As in MASS: along a direction with less variance than this, the columns count as dependent.
+DEPENDENT = 1e-8
+# Classes differ along such a direction if its F statistic is above this.
+_SIGNIFICANT = 30
 _MOST_SPARSE_COLUMNS = 4096
 _PROBE_BLOCKS = 32
 _PROBES = 64
@@ -30,7 +36,7 @@ class Solution(NamedTuple):
     rows: Array
     shrinkage: Array
     ridge: Array
-    unfinished: ArrayLike = False
+    status: Array
 
 
 def is_wide(within: Array) -> bool:
@@ -61,16 +67,42 @@ def _estimate(sum_of_squares: Array, n_active: Array, divisor: Array) -> Array:
     correction = 2 * reciprocal(n_active)
     above = (1 - correction) * sum_of_squares + n_active**2
     below = (divisor + 1 - correction) * (sum_of_squares - n_active)
-    return jnp.where(below > above, above * reciprocal(below), 1)
+    # One column has no correlations, and both terms are only rounding.
+    return jnp.where((n_active > 1) & (below > above), above * reciprocal(below), 1)
 
 
-def _spectral(pairs: eigen.Eigenpairs, rows: Array, shrinkage: Array, null_weight: Array) -> Array:
+def leans_on_dependence(found: cholesky.Semidefinite) -> Array:
+    """Whether a solution draws on a direction that is `DEPENDENT`, or that the ridge hides."""
+    return jnp.any(jnp.maximum(DEPENDENT, 10 * found.ridge) * found.leaning > 1)
+
+
+def is_real_direction(variance: Any, squares: Any, rounding: Any) -> Any:
+    """Whether it is not `DEPENDENT`, or its F statistic, ``squares / variance``, is large."""
+    significant = (squares > _SIGNIFICANT * variance) & (squares > _SIGNIFICANT * rounding)
+    return (variance >= DEPENDENT) | significant
+
+
+def _spectral(
+    pairs: eigen.Eigenpairs, rows: Array, signal: Array, shrinkage: Array, underdetermined: Array
+) -> tuple[Array, Array]:
+    """``rows @ inv(W)`` without the `DEPENDENT` directions that hold no ``signal``; W's rank."""
     values, vectors = pairs
-    real = values > vectors.shape[0] * eps(values.dtype) * values[0]
-    along = inner(rows, vectors) * real
-    inverse = reciprocal(real * ((1 - shrinkage) * values + shrinkage))
-    null_weight = null_weight * (jnp.sum(real) < rows.shape[1])
-    return matmul(along * inverse, vectors) + null_weight * (rows - matmul(along, vectors))
+    rounding = len(values) * eps(values.dtype) * values[0]
+    real = values > rounding
+    vectors = vectors * real[:, None]
+
+    def split(block: Array) -> tuple[Array, Array]:
+        along = inner(block, vectors)
+        return along, block - matmul(along, vectors)
+
+    counts = partial(is_real_direction, rounding=rounding)
+    (along, outside), (signal_along, signal_outside) = split(rows), split(signal)
+    variances = (1 - shrinkage) * values + shrinkage
+    inverse = reciprocal(real * variances) * counts(variances, jnp.sum(signal_along**2, axis=0))
+    null_counts = counts(shrinkage, jnp.sum(signal_outside**2)) & ~underdetermined
+    null_counts &= jnp.sum(real) < rows.shape[1]
+    null_weight = null_counts / jnp.maximum(shrinkage, eps(values.dtype) ** 0.5)
+    return matmul(along * inverse, vectors) + null_weight * outside, jnp.sum(real)
 
 
 def _sum_of_squares(z: Centred) -> Array:
@@ -104,27 +136,34 @@ def _solve_implicit(
         )
     else:
         amount = jnp.asarray(shrinkage, dtype)
-    ridge = none + cholesky.least_ridge(dtype)
+    # Without eigenvalues, a larger ridge is what keeps dependent directions from any weight.
+    ridge = jnp.maximum(max(cholesky.least_ridge(dtype), DEPENDENT) - amount, 0)
 
     def shrunk(block: Array) -> Array:
         return (1 - amount) * z.scatter_times(block) + (amount + ridge) * block
 
     solved = conjugate_gradients(shrunk, rows * active)
     missed = jnp.linalg.norm(shrunk(solved) - rows * active) / jnp.linalg.norm(rows)
-    return Solution(jnp.where(active, solved, rows), amount, ridge, missed > eps(dtype) ** 0.5)
+    status = flag(missed > eps(dtype) ** 0.5, Status.NOT_CONVERGED)
+    return Solution(jnp.where(active, solved, rows), amount, ridge, status)
 
 
 def solve(
     within: Array | Centred,
     active: Array,
     rows: Array,
+    signal: Array,
     total: Array,
     divisor: Array,
     shrinkage: ArrayLike | None,
     always_shrink: bool,
-    sweep: bool,
+    by_spectrum: bool,
 ) -> Solution:
-    """``rows @ inv(W)``, with the shrinkage that was used and the ridge that rounding needed."""
+    """``rows @ inv(W)``, with the shrinkage that was used and the ridge that rounding needed.
+
+    The squares of ``signal`` along a direction, over the variance there, are its F statistic.
+    Dependent directions are judged by it ``by_spectrum``, and are otherwise only flagged.
+    """
     if isinstance(within, Centred):
         return _solve_implicit(within, active, rows, total, divisor, shrinkage, always_shrink)
     dtype, wide = within.dtype, is_wide(within)
@@ -141,24 +180,28 @@ def solve(
     # Classical LDA ignores such directions. With enough rows they are real, and dominate.
     underdetermined = (amount == 0) & (divisor < n_active)
 
-    def spectral() -> Array:
+    def spectral() -> tuple[Array, Array]:
         values, vectors = eigen.leading_eigenpairs(square, square.shape[0])
         if wide:
             vectors = matmul(vectors * reciprocal(root(values))[:, None], within)
-        null_weight = jnp.where(underdetermined, 0, 1 / jnp.maximum(amount, least))
-        return _spectral(eigen.Eigenpairs(values, vectors), rows * active, amount, null_weight)
+        pairs = eigen.Eigenpairs(values, vectors)
+        solved, rank = _spectral(pairs, rows * active, signal * active, amount, underdetermined)
+        lacks_rank = (rank < jnp.minimum(divisor, n_active)) & (amount < least)
+        return solved, lacks_rank & (eps(dtype) > DEPENDENT)
 
-    if sweep:
-        solved, ridge = spectral(), jnp.asarray(cholesky.least_ridge(dtype), dtype)
+    if by_spectrum:
+        (solved, doubtful), ridge = spectral(), jnp.asarray(cholesky.least_ridge(dtype), dtype)
     elif wide:
         # Woodbury's identity divides by the shrinkage, so it cannot serve one near zero.
         safe = jnp.maximum(amount, least)
         system = with_diagonal((1 - safe) * square, (1 - safe) * jnp.diagonal(square) + safe)
         dual = cholesky.solve(system, inner(rows, within))
-        solved = (rows - (1 - safe) * matmul(dual, within)) / safe
-        solved, ridge = rarely(amount < least, spectral, solved), jnp.zeros((), dtype)
+        usual = (rows - (1 - safe) * matmul(dual, within)) / safe, jnp.bool_(False)
+        (solved, doubtful), ridge = rarely(amount < least, spectral, usual), jnp.zeros((), dtype)
     else:
-        solved, ridge = cholesky.solve_semidefinite((1 - amount) * square, rows)
+        found = cholesky.solve_semidefinite((1 - amount) * square, rows, purify=True)
+        solved, doubtful, ridge = found.rows, leans_on_dependence(found), 2 * found.ridge
         if shrinkage is not None:
-            solved = rarely(underdetermined, spectral, solved)
-    return Solution(jnp.where(active, solved, rows), amount, ridge)
+            solved, doubtful = rarely(underdetermined, spectral, (solved, doubtful))
+    status = flag(doubtful, Status.UNRESOLVED)
+    return Solution(jnp.where(active, solved, rows), amount, ridge, status)

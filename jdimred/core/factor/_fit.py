@@ -85,6 +85,7 @@ def _solve(
         | rotated.status
         | flag(~solution.converged, Status.NOT_CONVERGED)
         | flag(solution.heywood, Status.HEYWOOD)
+        | solution.tie_flag
         | flag(degrees_of_freedom(size, count) < 0, Status.NOT_IDENTIFIED),
     )
     fitted = FactorModel(

@@ -14,7 +14,7 @@ from jdimred.core.forest._lists import DROPPED, NOWHERE, indices, take, where_tr
 from jdimred.core.moments import census
 
 N_BINS = 256
-_SAMPLE_ROWS = 4096
+_SORTED_CELLS = 1 << 20
 # A row is drawn at most `MOST_DRAWS` times, so no sum of weights overflows an int32.
 _TOTAL_TICKS = 2.0**26
 MOST_DRAWS = 15
@@ -116,24 +116,15 @@ def prepare(x: Array, y: Array, weights: Array, n_classes: int) -> Table:
     order, n_present = where_true(present, 0)
     in_front = indices(n_rows) < n_present
 
-    # The extremes join the sample, so that a rare value at either end can be split off.
-    extremes = [
-        jnp.min(jnp.where(present[:, None], x, jnp.inf), axis=0),
-        jnp.max(jnp.where(present[:, None], x, -jnp.inf), axis=0),
-    ]
-    size = min(n_rows, _SAMPLE_ROWS)
-    count, place = jnp.clip(n_present, 1, size), indices(size)
-    spread = place * (n_present // count) + place * (n_present % count) // count
-    sampled = (place < count)[:, None]
-    sample = take(order, jnp.minimum(spread, n_rows - 1))
-    columns = jnp.concatenate([jnp.stack(extremes), jnp.where(sampled, take(x, sample), jnp.inf)])
-    edges = jax.vmap(_edges, (0, None))(_sorted(columns.T.astype(dtype)), count + 2)
+    def edges_of(column: Array) -> Array:
+        return _edges(_sorted(jnp.where(present, column.astype(dtype), jnp.inf)), n_present)
 
+    at_once = min(max(_SORTED_CELLS // n_rows, 1), x.shape[1])
+    edges = lax.map(edges_of, x.T, batch_size=at_once)
     target = jnp.where(in_front, take(y, order), y[order[0]]).astype(dtype)
     centre, scale = jnp.zeros((), dtype), jnp.ones((), dtype)
     if not n_classes:
-        centre = _sorted(jnp.where(sampled[:, 0], take(y, sample), jnp.inf).astype(dtype))
-        centre = centre[count // 2]
+        centre = _sorted(jnp.where(present, y, jnp.inf).astype(dtype))[n_present // 2]
         scale = power_of_two(jnp.max(jnp.abs(target - centre)))
     tick = power_of_two(jnp.sum(counts)) * (2 / _TOTAL_TICKS)
     ticks = jnp.where(in_front, jnp.maximum(jnp.round(take(weights, order) / tick), 1), 0)

@@ -11,15 +11,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdimred._numerics.products import inner, matmul, namespace
-from jdimred._numerics.scales import reciprocal, root
+from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.tables.rows import as_table, map_rows
 from jdimred.core._solvers import latent
 from jdimred.core.pca._model import PCAModel
 
 
 def _map(model: PCAModel, function: Callable[[Array], Array], x: ArrayLike) -> Array:
-    width = model.allows_gaps * len(model.components) ** 2
-    return map_rows(function, as_table(x, len(model.mean)), width)
+    x = as_table(x, len(model.mean))
+    if not model.allows_gaps:
+        return map_rows(function, x)
+    width = len(model.components) ** 2
+    return map_rows(lambda tile: latent.unless_empty(function(tile), tile), x, width)
 
 
 def _as_latent(model: PCAModel, tile: Array) -> tuple[Array, Array, Array, Array]:
@@ -58,7 +61,8 @@ def transform(model: PCAModel, x: ArrayLike) -> Array:
 @jax.jit
 def impute(model: PCAModel, x: ArrayLike) -> Array:
     """``x`` (n, d) with each gap at its expected value, for a model fitted with ``missing``."""
-    return _map(model, partial(_filled, model), x)
+    width = len(model.components) ** 2
+    return map_rows(partial(_filled, model), as_table(x, len(model.mean)), width)
 
 
 @jax.jit
@@ -102,7 +106,8 @@ def score_samples(model: PCAModel, x: ArrayLike) -> Array:
     """The log likelihood (n,) of each row under probabilistic PCA (Tipping and Bishop, 1999).
 
     Outside the components the variance is ``noise_variance``. If that is zero, it is the
-    likelihood within their span. With gaps it is that of the cells there are.
+    likelihood within their span, and -inf for a row outside it. With gaps it is that of the cells
+    there are.
     """
     variances, noise = model.explained_variance, model.noise_variance
     n_outside = jnp.where(noise > 0, model.mean.shape[0] - model.rank, 0).astype(noise.dtype)
@@ -110,11 +115,18 @@ def score_samples(model: PCAModel, x: ArrayLike) -> Array:
     constant += n_outside * jnp.log(jnp.where(noise > 0, noise, 1))
     constant += 2 * jnp.sum(jnp.log(model.scale)) + (model.rank + n_outside) * math.log(2 * math.pi)
 
+    # The rows may have been stored in float32, whatever they are now.
+    rounding = 1024 * eps(jnp.float32) * jnp.sum(variances)
+    cell_rounding = 256 * eps(jnp.float32) ** 2 * jnp.sum((model.mean / model.scale) ** 2)
+
     def log_likelihood(tile: Array) -> Array:
         if model.allows_gaps:
             given = _as_latent(model, tile)
             return latent.log_likelihood(*given, model.scale, latent.posterior(*given))
         within, outside = _distances(model, tile)
-        return -(within + outside * reciprocal(noise) + constant) / 2
+        impossible = (noise == 0) & (outside > rounding * (1 + within) + cell_rounding)
+        return jnp.where(
+            impossible, -jnp.inf, -(within + outside * reciprocal(noise) + constant) / 2
+        )
 
     return _map(model, log_likelihood, x)

@@ -1,5 +1,6 @@
 """Fits to rows and to moments."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,7 +12,7 @@ from jdimred._numerics.tables.rows import Rows, as_rows
 from jdimred.core._solvers import spectrum
 from jdimred.core.moments import Moments, accumulate, of_one_class, pool
 from jdimred.core.pca._gaps import fit_with_gaps
-from jdimred.core.pca._model import PCAModel, finish, scaling
+from jdimred.core.pca._model import PCAModel, finish, measured_noise, scaling
 
 
 @partial(jax.jit, static_argnames="standardize")
@@ -37,9 +38,9 @@ def fit_moments(
         raise ValueError("PCA needs the full scatter; fit the moments with diagonal=False.")
     moments = pool(moments)
     count = spectrum.count_axes(n_components, moments.unit.shape[0])
-    pairs = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
+    found = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
     n_rows = moments.unit.shape[0] + 1 if n_rows is None else n_rows
-    return finish(moments, pairs, n_rows, variance_fraction, False, standardize, whiten, "moments")
+    return finish(moments, found, n_rows, variance_fraction, standardize, whiten, "moments")[0]
 
 
 @jax.jit
@@ -97,11 +98,19 @@ def fit(
     solver = spectrum.solver_for(rows, count, solver)
     moments = accumulate(rows, diagonal=solver != "covariance")
     frame = _frame(moments, standardize)
-    unfinished: Array | bool = False
     if solver == "covariance":
-        pairs = spectrum.by_covariance(moments, frame.factor, count)
+        found = spectrum.by_covariance(moments, frame.factor, count)
     else:
-        pairs, unfinished = spectrum.from_rows(rows, frame, count, solver, tol)
-    return finish(
-        moments, pairs, rows.n_present, variance_fraction, unfinished, standardize, whiten, solver
+        found = spectrum.from_rows(rows, frame, count, solver, tol)
+    fitted, cancelled = finish(
+        moments, found, rows.n_present, variance_fraction, standardize, whiten, solver
     )
+    if count == min(rows.n_rows, rows.n_features) and variance_fraction is None:
+        return fitted
+
+    def measure() -> tuple[Array, Array]:
+        outside = spectrum.squares_outside(rows, frame, fitted.components)
+        return measured_noise(fitted, moments, outside, standardize)
+
+    noise, status = rows.rarely(cancelled, measure, (fitted.noise_variance, fitted.status))
+    return replace(fitted, noise_variance=noise, status=status)

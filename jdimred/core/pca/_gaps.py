@@ -47,18 +47,21 @@ def _finish_em(
     lengths, axes = lapack.right_singular(found.loadings.T)
     total, noise = moments.counts[0], found.noise**2
     pairs = eigen.Eigenpairs((lengths**2 + noise) * total, axes)
-    fitted = finish(moments, pairs, n_present, None, unfinished, standardize, whiten, "em")
+    leading = eigen.Spectrum(pairs, 0 * noise, unfinished)
+    fitted = finish(moments, leading, n_present, None, standardize, whiten, "em")[0]
     # The variance is that of the model, not of the cells that happen to be there.
     noise *= total / (total - 1) * scaling(moments, standardize)[1] ** 2
     variance = fitted.explained_variance
     outside = jnp.sum(frame.factor > 0, dtype=noise.dtype) - fitted.rank
-    unresolved = flag(noise < resolution(noise.dtype) * variance[0], Status.UNRESOLVED)
+    limit = resolution(noise.dtype) * variance[0]
+    variances = (moments.spread(total) / fitted.scale) ** 2
+    lost = (noise < limit) & ~spectrum.is_only_dependence(noise.dtype, variances, limit)
     return replace(
         fitted,
         mean=fitted.mean + found.mean * reciprocal(frame.factor) * frame.unit,
         explained_variance_ratio=variance * reciprocal(jnp.sum(variance) + outside * noise),
         noise_variance=jnp.where(is_fatal(fitted.status), jnp.nan, noise),
-        status=unless_fatal(fitted.status, unresolved),
+        status=unless_fatal(fitted.status, flag(lost, Status.UNRESOLVED)),
         allows_gaps=True,
     )
 

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics.products import matmul
 from jdimred._numerics.scales import eps, reciprocal, root
 from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile
+from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile, constant
 from jdimred.core import moments
 from jdimred.core._solvers import discriminant
 from jdimred.core._targets import rows_with_target
@@ -26,6 +26,9 @@ from jdimred.core.moments import Moments
 
 # Accuracies this close differ only by rounding.
 TIE = 2e-7
+# In standard deviations. Classes are as surely told apart across this gap as across any wider one,
+# which would cost the others their digits and make every column's noise look like a coefficient.
+_WIDEST_GAP = 12
 
 
 class Linear(NamedTuple):
@@ -77,6 +80,14 @@ def scatter_row(summary: Moments, train: Rows | None, column: ArrayLike) -> Arra
     return train.sum(Partial(_products_with, summary, column))
 
 
+def _narrowed(means: Array) -> Array:
+    """Class means (K, d) up to a shift, with no gap between neighbours above `_WIDEST_GAP`."""
+    order = jnp.argsort(means, axis=0)
+    ordered = jnp.take_along_axis(means, order, axis=0)
+    steps = jnp.minimum(jnp.diff(ordered, axis=0, prepend=ordered[:1]), _WIDEST_GAP)
+    return jnp.put_along_axis(means, order, jnp.cumsum(steps, axis=0), axis=0, inplace=False)
+
+
 @jax.jit
 def for_classes(
     summary: Moments,
@@ -88,12 +99,16 @@ def for_classes(
     """The problem of `jdimred.core.lda`. Unless ``unbiased``, its covariance divides by n."""
     classes = discriminant.weigh_classes(summary.counts, priors, summary.status)
     total = jnp.sum(classes.counts)
-    gaps = moments.centred_means(summary, classes.priors)[2]
     within_std = summary.spread(jnp.where(unbiased, classes.divisor, total))
-    active, scale = discriminant.column_scales(within_std, gaps)
+    _, offsets, active, scale = discriminant.median_offsets(summary, within_std)
     scale = reciprocal(scale)
-    between = moments.centred_means(summary, classes.counts / total)[2] * scale
+    standard = _narrowed(offsets * scale)
+    targets, between = (
+        jnp.where(classes.counts[:, None] > 0, standard - matmul(shares, standard), 0)
+        for shares in (classes.priors, classes.counts / total)
+    )
     amount = jnp.asarray(shrinkage, scale.dtype)
+    status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
     return Linear(
         summary=summary,
         scale=scale,
@@ -101,9 +116,9 @@ def for_classes(
             (summary.spread(total) * scale) ** 2 + matmul(classes.counts / total, between**2)
         ),
         norm=active * root(1 - amount) * reciprocal(root(summary.scaled_squares)),
-        targets=gaps * scale,
+        targets=targets,
         log_priors=jnp.log(classes.priors),
-        status=classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING),
+        status=status,
         greatest_loss=None if greatest_loss is None else jnp.asarray(greatest_loss, scale.dtype),
     )
 
@@ -154,7 +169,7 @@ def table(
     if n_classes:
         return ArrayRows(rows.whole(), rows.weights, rows.labels)
     joined = jnp.concatenate([rows.whole(), rows.labels[:, None]], axis=1)
-    return ArrayRows(joined, rows.weights, jnp.zeros(rows.n_rows, jnp.int32))
+    return ArrayRows(joined, rows.weights, constant(rows.n_rows, 0, jnp.int32))
 
 
 def split(rows: ArrayRows, folds: ArrayLike, n_folds: int) -> tuple[ArrayRows, ArrayRows]:

@@ -14,9 +14,14 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.products import inner
+from jdimred._numerics import eigen
+from jdimred._numerics.control import rarely
+from jdimred._numerics.linear.cholesky import solve_semidefinite
+from jdimred._numerics.products import inner, matmul, with_diagonal
+from jdimred._numerics.scales import eps
 from jdimred._numerics.status import is_fatal
 from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile
+from jdimred.core._solvers import within_class
 from jdimred.core.selection import _linear, _path, _updates
 from jdimred.core.selection._linear import BY_FOLD, Linear
 from jdimred.core.selection._path import SearchModel
@@ -37,6 +42,28 @@ class Elimination(NamedTuple):
 
 def sizes_visited(n_features: int, count: int, step: int) -> np.ndarray:
     return np.append(np.arange(n_features, count, -step), count)
+
+
+@jax.jit
+def without_dependence(problem: Linear) -> Linear:
+    """The problem whose targets have nothing along columns' dependence up to rounding.
+
+    Such a direction would get huge coefficients, and those would decide which column goes.
+    """
+    chosen, counts = problem.candidates, problem.summary.counts
+    within = with_diagonal(jnp.where(chosen & chosen[:, None], problem.within(), 0), 1)
+    targets = problem.targets * chosen
+
+    def cleaned() -> Array:
+        values, vectors = eigen.all_eigenpairs(within)
+        along = inner(targets, vectors)
+        squares = matmul(counts, along**2) / max(len(counts) - 1, 1)
+        rounding = len(values) * eps(values.dtype) * values[0]
+        real = within_class.is_real_direction(values, squares, rounding)
+        return problem.targets - matmul(along * ~real, vectors)
+
+    leans = within_class.leans_on_dependence(solve_semidefinite(within, targets, purify=True))
+    return problem._replace(targets=rarely(leans, cleaned, problem.targets))
 
 
 @jax.jit
@@ -85,6 +112,7 @@ def totals(problem: Linear, coefs: Array, test: Rows) -> Array:
 def _eliminate(problem: Linear, test: ArrayRows, count: int, step: int) -> tuple[Array, Array]:
     """The order of removal, and the score after each removal, from none on."""
     size = len(problem.scale) - problem.is_numeric
+    problem = without_dependence(problem)
     state = start(problem, size)
     sums = jnp.zeros(size + _RUN + 1, test.dtype)
     sums = sums.at[:1].set(totals(problem, state.subset.coef[None], test))

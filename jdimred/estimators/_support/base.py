@@ -55,14 +55,14 @@ def looks_wrong(result: AnyArray) -> bool:
         return not np.isfinite(result.sum()) if is_real else bool(result.min() < 0)
 
 
-def unusable_rows(x: AnyArray, result: AnyArray, names: Any, gaps: str | None) -> str | None:
+def unusable_rows(x: AnyArray, result: AnyArray, names: Any, gaps: str | None) -> Exception | None:
     """Why a result that `looks_wrong` is wrong, if it is. A log probability may be -inf."""
     result = placement.to_numpy(result)
     lost: Any = np.isnan(result) if result.dtype.kind == "f" else result < 0
     lost = lost.reshape(len(lost), -1).any(axis=1)
     overflowed = (lost & ~messages.rows_with_gaps(x) if gaps is None else lost).any()
-    too_large = f"X has values too large for {placement.result_dtype(x)}." if overflowed else None
-    return messages.non_finite(x, None, names, gaps) or too_large
+    too_large = ValueError(f"X has values too large for {placement.result_dtype(x)}.")
+    return messages.non_finite(x, None, names, gaps) or (too_large if overflowed else None)
 
 
 class Estimator(TransformerMixin, BaseEstimator):
@@ -70,7 +70,6 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     _core: ModuleType
     _supervised = False
-    _takes_labels = False
     _takes_numbers = False
     _fits_alone = False
     _reads_sparse = False
@@ -81,9 +80,15 @@ class Estimator(TransformerMixin, BaseEstimator):
         """The checked keywords of the core's ``fit``, for a table padded to ``shape``."""
         raise NotImplementedError
 
-    def _encode(self, labels: np.ndarray, weights: Any) -> tuple[np.ndarray | None, np.ndarray]:
+    def _encode(
+        self, labels: np.ndarray, weights: Any, categorical: bool
+    ) -> tuple[np.ndarray | None, np.ndarray]:
         """The classes and each row's code; or None and float64 values, for a numeric target."""
         return inputs.encode(labels, weights)
+
+    def _uses_labels(self, y: Any) -> bool:
+        """Whether an estimator that needs no target reads this one."""
+        return False
 
     def _fit_alone(self, data: Dataset, classes: np.ndarray | None, names: Any) -> Any:
         """The model of one member of a batch, if ``_fits_alone``: the host drives such a fit."""
@@ -91,6 +96,9 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _check_size(self, n_rows: int, n_features: int) -> None:
         """Refuse a table that is too small or of the wrong shape for these settings."""
+
+    def _check_table(self, x: AnyArray) -> None:
+        """Refuse a table that is not what the method takes it for."""
 
     def _is_pairwise(self, n_rows: int) -> bool:
         """Whether the fit works on all pairs of rows."""
@@ -147,10 +155,22 @@ class Estimator(TransformerMixin, BaseEstimator):
         return messages.failure(status, data, names, self._gaps())
 
     def _cautions(self, model: Any, data: Dataset, names: Any) -> list[messages.Caution]:
-        in_float64 = hardware.has_float64()
-        return messages.cautions(int(model.status), data, names, in_float64)
+        return messages.cautions(int(model.status), data, names, self._unresolved(model, data))
+
+    def _unresolved(self, model: Any, data: Dataset) -> str:
+        """What to say of ``Status.UNRESOLVED`` when no stricter job is left."""
+        if not hardware.has_float64():
+            return "The weakest axes are lost in float32, and this device has no float64."
+        return (
+            "The weakest axes are inexact or zero: beside the strongest they are lost in rounding, "
+            "and a more careful fit would not help or does not fit in memory. Look for wild values "
+            "or columns of very different spread, or ask for fewer axes."
+        )
 
     def _adopt(self, model: Any, schema: Schema, width: int) -> Self:
+        if int(model.status) & Status.TIED:
+            # It only concerns derivatives, which an estimator does not have.
+            model = replace(model, status=model.status ^ np.asarray(Status.TIED, np.int32))
         self.model_ = self._trimmed(model, width)
         self._n_features_out = width
         self._describe(schema)
@@ -172,6 +192,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         x = inputs.table(X, self._reads_sparse)
         if isinstance(x, jax.core.Tracer):
             raise TypeError("An estimator cannot be fitted under jit or grad; use jdimred.core.")
+        self._check_table(x)
         weights, classes, codes = inputs.weights(sample_weight, x.shape[:1]), None, None
         if self._needs_rows and weights is not None and not weights.any():
             raise ValueError(
@@ -180,7 +201,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         if self._supervised:
             labels = inputs.labels(y, x.shape[0])
             inputs.check_labels(labels, weights, self._takes_numbers)
-            classes, codes = self._encode(labels, weights)
+            classes, codes = self._encode(labels, weights, inputs.is_categorical(y))
         schema = Schema(x.shape[1], column_names(X), classes, placement.result_dtype(x))
         return Dataset(x, codes, weights), schema
 
@@ -208,20 +229,24 @@ class Estimator(TransformerMixin, BaseEstimator):
         while job is not None:
             model = single.fit(job, data)
             job = self._retry(job, int(model.status), data.x)
+        if int(model.status) & Status.NON_FINITE and (
+            error := self._non_finite(data, schema.names)
+        ):
+            raise error
         if int(model.status) & FATAL:
             raise ValueError(self._failure(int(model.status), data, schema.names))
         return model
+
+    def _non_finite(self, data: Dataset, names: Any) -> Exception | None:
+        return messages.non_finite(data.x, data.weights, names, self._gaps())
 
     def _retry(self, job: Job, status: int, x: AnyArray) -> Job | None:
         """The job to run next, if this status calls for one and it fits in memory."""
         if status & FATAL:
             return self._rescue(job, status)
         stricter = self._stricter(job, status, job.dtype(x)) if status else None
-        if stricter and not memory.fits(self._need(stricter), stricter.dtype(x)):
-            text = "The weakest axes are inexact, and a more careful fit does not fit in memory."
-            warnings.warn(text, UserWarning, stacklevel=4)
-            return None
-        return stricter
+        fits = stricter is not None and memory.fits(self._need(stricter), stricter.dtype(x))
+        return stricter if fits else None
 
     def _warn(self, model: Any, data: Dataset, names: Any) -> None:
         for category, text in self._cautions(model, data, names):
@@ -240,12 +265,19 @@ class Estimator(TransformerMixin, BaseEstimator):
             return None if getattr(model, "allows_gaps", False) else self._core.projection(model)
         return None
 
+    def _score_std(self, model: Any) -> Any:
+        """The standard deviation of the scores, against which their rounding is judged."""
+        return 1.0
+
     def _on_host(self, function: Callable[..., Any], model: Any, table: Any) -> np.ndarray | None:
         """``function`` of a host table, if it is simple enough to need no compiled program."""
         projection = self._projection(function, model)
         if projection is None:
             return None
-        return host_maps.project(table, projection[0], projection[1][: self._n_features_out])
+        centre, axes = projection
+        return host_maps.project(
+            table, centre, axes[: self._n_features_out], self._score_std(model)
+        )
 
     def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
         if not inverse and host_maps.applies_to(table, self.model_):
@@ -281,7 +313,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         if isinstance(result, jax.core.Tracer):
             return result
         if looks_wrong(result) and (reason := unusable_rows(x, result, names, self._gaps())):
-            raise ValueError(reason)
+            raise reason
         if isinstance(X, np.ndarray):
             return result
         if hasattr(X, "nse"):
@@ -328,5 +360,5 @@ class Density(Estimator):
         return self._apply(self._core.score_samples, X)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The mean of `score_samples`."""
-        return float(placement.to_numpy(self.score_samples(X)).mean(dtype=np.float64))
+        """The mean of `score_samples`, over the rows that have a cell."""
+        return float(np.nanmean(placement.to_numpy(self.score_samples(X)), dtype=np.float64))

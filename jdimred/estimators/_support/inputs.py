@@ -1,6 +1,8 @@
 """Tables, labels, weights and settings as users give them, checked without reading the cells."""
 
 import numbers
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -12,6 +14,8 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from jdimred._runtime.placement import FLOAT64, AnyArray, precision, result_dtype, to_numpy
 
 _DLPACK_HOST_MEMORY = (1, 3)
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
+_FEW_CLASSES = 20
 _LARGEST_COUNTED_LABEL = 1 << 16
 _MOST_CELLS_MADE_DENSE = 1 << 18
 _NOT_A_TABLE = (
@@ -19,14 +23,44 @@ _NOT_A_TABLE = (
 )
 
 
+def _of_tensor(tensor: Any) -> Any:
+    """Another framework's tensor in its own dtype and place, without a copy if JAX can read it."""
+    tensor = tensor.detach() if hasattr(tensor, "detach") else tensor
+    on_host = tensor.__dlpack_device__()[0] in _DLPACK_HOST_MEMORY
+    if on_host:
+        # NumPy reads any strides, but not bfloat16.
+        with suppress(BufferError, RuntimeError):
+            return np.from_dlpack(tensor)
+    with precision(FLOAT64):
+        try:
+            array = jnp.from_dlpack(tensor)
+        except jax.errors.JaxRuntimeError:
+            # JAX cannot read a slice with holes between its rows.
+            compact = tensor.contiguous() if hasattr(tensor, "contiguous") else tensor.copy()
+            array = jnp.from_dlpack(compact)
+    return np.asarray(array) if on_host else array
+
+
 def as_array(value: Any) -> Any:
-    """A JAX array for another framework's GPU tensor, without a copy; else ``value``."""
-    foreign = not isinstance(value, np.ndarray | jax.Array) and hasattr(value, "__dlpack_device__")
-    if foreign and value.__dlpack_device__()[0] not in _DLPACK_HOST_MEMORY:
-        with precision(FLOAT64):
-            return jnp.from_dlpack(value)
+    """A NumPy or JAX array for another framework's tensor or a masked array; else ``value``."""
+    native = isinstance(value, np.ndarray | jax.Array) or hasattr(value, "__arrow_c_array__")
+    if not native and hasattr(value, "__dlpack_device__"):
+        return _of_tensor(value)
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
+    return value
+
+
+def array_like(value: Any) -> Any:
+    """`as_array`. It refuses an object that NumPy would take apart cell by cell, very slowly."""
+    value = as_array(value)
+    converts = any(hasattr(value, name) for name in _ARRAY_PROTOCOLS)
+    if hasattr(value, "__getitem__") and not (converts or isinstance(value, Sequence)):
+        hint = " For an AnnData, pass its .X." if hasattr(value, "X") else ""
+        raise TypeError(
+            f"A {type(value).__name__} is not a table. Pass an array, a data frame, a sparse "
+            f"matrix or a list of rows.{hint}"
+        )
     return value
 
 
@@ -48,7 +82,9 @@ def _has_one_real_dtype(frame: Any) -> bool:
 
 
 def is_sparse(value: Any) -> bool:
-    """Whether this is one of SciPy's sparse matrices, or JAX's BCOO or BCSR."""
+    """Whether this is a sparse matrix of SciPy or JAX, or a data frame of sparse columns."""
+    if hasattr(value, "iloc") and value.ndim == 2 and value.size:
+        return all(getattr(dtype, "fill_value", None) == 0 for dtype in value.dtypes)
     return sparse.issparse(value) or hasattr(value, "nse")
 
 
@@ -68,6 +104,7 @@ def _from_jax(value: Any) -> Any:
 
 def sparse_table(value: Any) -> Any:
     """A CSR array of floats with no duplicate entries."""
+    value = value.sparse.to_coo() if hasattr(value, "iloc") else value
     x = value if sparse.issparse(value) else _from_jax(value)
     if x.ndim != 2 or 0 in x.shape or not is_real(x):
         raise ValueError(_NOT_A_TABLE.format(x))
@@ -95,7 +132,7 @@ def table(value: Any, may_be_sparse: bool = False) -> AnyArray:
             )
         x = sparse_table(value)
         return x if x.shape[0] * x.shape[1] > _MOST_CELLS_MADE_DENSE else x.toarray()
-    value = as_array(value)
+    value = array_like(value)
     if isinstance(value, jax.Array):
         if value.ndim != 2 or 0 in value.shape or value.dtype.kind == "c":
             raise ValueError(_NOT_A_TABLE.format(value))
@@ -107,6 +144,9 @@ def table(value: Any, may_be_sparse: bool = False) -> AnyArray:
             f"Columns {text} do not hold numbers. Drop them, or encode them, "
             "for example with pandas.get_dummies."
         )
+    if hasattr(value, "iloc") and value.ndim == 2 and value.size and hasattr(value, "sparse"):
+        # What these columns leave out is not zero.
+        value = value.sparse.to_dense()
     dtypes = [np.float64, np.float32, np.float16]
     return check_array(value, dtype=dtypes, ensure_all_finite=False, input_name="X")
 
@@ -162,6 +202,36 @@ def check_labels(
         raise ValueError(f"Input y contains NaN or a missing label, first in row {row}.")
     if not continuous and array.dtype.kind == "f" and (array[present] % 1).any():
         raise ValueError("Unknown label type: y is continuous, but it must hold class labels.")
+
+
+def is_categorical(labels: Any) -> bool:
+    """Whether the dtype of these labels, or of each dataset's, says that they are classes."""
+    if isinstance(labels, list | tuple):
+        return bool(labels) and hasattr(labels[0], "dtype") and all(map(is_categorical, labels))
+    if hasattr(labels, "iloc") and labels.ndim == 2:
+        return all(dtype.name == "category" for dtype in labels.dtypes)
+    return getattr(getattr(labels, "dtype", None), "name", None) == "category"
+
+
+def is_text(present: np.ndarray) -> bool:
+    return present.dtype.kind not in "fiub" and not all(
+        isinstance(value, numbers.Number) for value in set(present.flat)
+    )
+
+
+def are_classes(present: np.ndarray) -> bool:
+    """Whether labels are text, a few whole numbers, or repeated codes that count from 0 or 1.
+
+    In doubt they are: counts read as classes still rank columns, but codes read as numbers do not.
+    """
+    if is_text(present):
+        return True
+    values = np.unique(present.astype(np.float64))
+    if (values % 1).any():
+        return False
+    few = len(values) <= max(_FEW_CLASSES, 2 * np.sqrt(present.size))
+    # A fold or a filter may have dropped a rare class.
+    return few or (values[0] >= -1 and 0.95 * values[-1] <= len(values) <= present.size / 2)
 
 
 def encode(array: np.ndarray, row_weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

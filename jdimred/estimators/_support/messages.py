@@ -1,5 +1,6 @@
 """Status flags as messages that name the cause, the column and the remedy."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,12 @@ Caution = tuple[type[Warning], str]
 
 _SCANNED_CELLS = 1 << 22
 _LISTED = 5
+
+
+class NonFiniteError(ValueError):
+    """A table holds NaN or infinity. ``gaps`` is as for `non_finite`."""
+
+    gaps: str | None = ""
 
 
 def listed(items: Sequence[object]) -> str:
@@ -59,8 +66,8 @@ def rows_with_gaps(x: AnyArray) -> np.ndarray:
 
 def non_finite(
     x: AnyArray, weights: np.ndarray | None, names: Names, gaps: str | None = ""
-) -> str | None:
-    """Say where present rows hold NaN or infinity, if they do.
+) -> NonFiniteError | None:
+    """The error that says where present rows hold NaN or infinity, if they do.
 
     ``gaps`` names the estimator's own way to handle NaN, or is None if NaN is allowed.
     """
@@ -72,12 +79,14 @@ def non_finite(
     if not rows.any():
         return None
     where = f"{columns(np.flatnonzero(affected), names)}, first in row {rows.argmax()}"
-    if gaps is None:
-        return f"X contains infinity in {where}."
-    return (
-        f"X contains NaN or infinity in {where}. {gaps}Fill the gaps (sklearn.impute.SimpleImputer "
-        "does), or leave those rows out."
+    error = NonFiniteError(
+        f"X contains infinity in {where}."
+        if gaps is None
+        else f"X contains NaN or infinity in {where}. {gaps}Fill the gaps "
+        "(sklearn.impute.SimpleImputer does), or leave those rows out."
     )
+    error.gaps = gaps
+    return error
 
 
 def _too_little_weight(data: Dataset, names: Names) -> str:
@@ -104,7 +113,7 @@ def failure(status: int, data: Dataset, names: Names, gaps: str | None = "") -> 
         row = int(np.argmax(~((data.weights >= 0) & (data.weights < np.finfo(np.float32).max))))
         return f"sample_weight must be finite and not negative; row {row} has {data.weights[row]}."
     if status & Status.NON_FINITE and (where := non_finite(data.x, data.weights, names, gaps)):
-        return where
+        return str(where)
     if status & Status.TOO_LITTLE_WEIGHT:
         return _too_little_weight(data, names)
     if status & Status.TOO_FEW_CLASSES:
@@ -122,7 +131,7 @@ def failure(status: int, data: Dataset, names: Names, gaps: str | None = "") -> 
     )
 
 
-def cautions(status: int, data: Dataset, names: Names, in_float64: bool) -> list[Caution]:
+def cautions(status: int, data: Dataset, names: Names, unresolved: str) -> list[Caution]:
     """What the user should know of a fit that succeeded with this status."""
     found: list[Caution] = []
     if status & Status.COARSE_COLUMN:
@@ -140,8 +149,25 @@ def cautions(status: int, data: Dataset, names: Names, in_float64: bool) -> list
         )
     if status & Status.NOT_CONVERGED:
         found.append((ConvergenceWarning, "The solver stopped short of its tolerance."))
-    if status & Status.UNRESOLVED and not in_float64:
-        found.append(
-            (UserWarning, "The weakest axes are lost in float32, and this device has no float64.")
-        )
+    # A singular matrix has a warning of its own.
+    if status & Status.UNRESOLVED and not status & Status.SINGULAR:
+        found.append((UserWarning, unresolved))
     return found
+
+
+_OF_REFITS = {
+    Status.COARSE_COLUMN: "a column that varies by only a few rounding steps",
+    Status.UNRESOLVED: "weak axes that are lost in rounding",
+    Status.NOT_CONVERGED: "a solver that stopped short of its tolerance",
+    Status.HEYWOOD: "a Heywood case",
+    Status.NOT_IDENTIFIED: "a model that is not identified",
+    Status.SINGULAR: "a singular correlation matrix",
+    Status.SMOOTHED: "pairwise correlations that had to be smoothed",
+}
+
+
+def warn_of_refits(statuses: Any, what: str) -> None:
+    """One warning for the flags that the fits of an experiment were left with."""
+    flags = int(np.bitwise_or.reduce(statuses, None))
+    if found := [text for bit, text in _OF_REFITS.items() if flags & bit]:
+        warnings.warn(f"Some {what} had {', or '.join(found)}.", UserWarning, stacklevel=5)

@@ -11,6 +11,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from jdimred._runtime import forks
 from jdimred.estimators._support import inputs
 
 
@@ -25,11 +26,13 @@ class Problem:
     groups: np.ndarray | None
     classes: np.ndarray | None
     codes: np.ndarray
+    categories: Any
 
     @staticmethod
     def of(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> "Problem":
-        x = inputs.sparse_table(x) if inputs.is_sparse(x) else x
-        table = x if hasattr(x, "iloc") or hasattr(x, "tocsr") else np.asarray(inputs.as_array(x))
+        forks.require_own_threads()
+        x = inputs.sparse_table(x) if inputs.is_sparse(x) else inputs.array_like(x)
+        table = x if hasattr(x, "iloc") or hasattr(x, "tocsr") else np.asarray(x)
         if table.ndim == 0 or table.shape[0] == 0:
             raise ValueError("x has no rows.")
         n_rows = table.shape[0]
@@ -42,12 +45,20 @@ class Problem:
                 raise ValueError(f"groups must have shape ({n_rows},), got {np.shape(groups)}.")
             groups = inputs.encode(np.asarray(groups), None)[1]
         classes, codes = None, np.zeros(n_rows, np.int32)
+        categories = (
+            getattr(y, "array", y) if inputs.is_categorical(y) and np.ndim(y) == 1 else None
+        )
         if is_classifier(estimator):
             y = inputs.labels(y, n_rows)
             inputs.check_labels(y, weights)
             classes, codes = inputs.encode(y, weights)
-        y = None if y is None else np.asarray(y)
-        return Problem(table, y, weights, given is not None, groups, classes, codes)
+        y = None if y is None else np.asarray(inputs.as_array(y))
+        return Problem(table, y, weights, given is not None, groups, classes, codes, categories)
+
+    def target(self, rows: Any) -> Any:
+        """``y`` of these rows. A categorical one stays so, which tells a selector its kind."""
+        y = self.y if self.categories is None else self.categories
+        return None if y is None else y[rows]
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -70,10 +81,6 @@ def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any
         takers = [name for name, step in steps[:-1] if has_fit_parameter(step, "sample_weight")]
         keywords = {f"{name}__sample_weight": weights for name in [*takers, steps[-1][0]]}
     return clone(estimator).fit(x, y, **keywords)
-
-
-def generator(random_state: Any) -> np.random.Generator:
-    return np.random.default_rng(inputs.key(random_state))
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class Batched(BatchFit):
                     if x is not None and (
                         reason := unusable_rows(x, result, names, self._template._gaps())
                     ):
-                        members.errors[index] = reason
+                        members.errors[index] = str(reason)
         fresh = {i: text for i, text in members.errors.items() if i not in self.errors_}
         report(fresh, len(self), "could not be used in full")
         if members.stacked:
@@ -187,7 +187,11 @@ class Batched(BatchFit):
             values = np.asarray(rows[index])
             if labels is not None:
                 values = self.classes_[values] == labels[index]
-            scores[index] = np.average(values, weights=None if weights is None else weights[index])
+            # A row with no cells has no likelihood.
+            own = ~np.isnan(values) * (1 if weights is None else weights[index])
+            scores[index] = (
+                np.average(np.where(own, values, 0), weights=own) if own.any() else np.nan
+            )
         return scores
 
     @has("get_support")

@@ -78,7 +78,10 @@ class BatchFit(BaseEstimator):
 
         A bad chunk costs a warning, and leaves its dataset as it was.
         """
-        template, members = clone(self.estimator), reading.read_tables(xs)
+        with streams.lock_of(self):
+            return self._add(clone(self.estimator), reading.read_tables(xs), ys, sample_weight)
+
+    def _add(self, template: Any, members: Members, ys: Any, sample_weight: Any) -> Self:
         stream = vars(self).get("_stream")
         if stream is None and self.__sklearn_is_fitted__():
             fitted: Any = {i: self[i] for i in range(len(self)) if i not in self.errors_}
@@ -144,8 +147,9 @@ class BatchFit(BaseEstimator):
     def _require_fit(self) -> None:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Batched is not fitted yet. Call fit first.")
-        if "failed_" not in vars(self):
-            self._solve()
+        with streams.lock_of(self):
+            if "failed_" not in vars(self):
+                self._solve()
 
     def __len__(self) -> int:
         self._require_fit()

@@ -49,6 +49,8 @@ def fit_groups(
     template: Estimator, members: Members, batch: Batch, classes: Any, names: Any
 ) -> tuple[list[Group], dict[int, str]]:
     """Fit the usable members, refitting those that a stricter job may help."""
+    if np.any(members.shapes[:, 0] == members.shapes[:, 1]):
+        members.attempt(lambda index: template._check_table(batch[index].x))
     if template._fits_alone:
         alone = members.attempt(lambda index: template._fit_alone(batch[index], classes, names))
         served = members.usable

@@ -12,6 +12,11 @@ from jdimred._runtime.batches import Batch, PerMember, like_member
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.base import Estimator, column_names
 
+NOT_A_BATCH = (
+    "A batch is a (datasets, rows, columns) array or a sequence of tables. "
+    "For one table use the estimator itself; for a dict pass its values."
+)
+
 
 @dataclass
 class Members:
@@ -66,11 +71,8 @@ class Members:
 def read_tables(value: Any) -> Members:
     """A (b, n, d) stack as it is, or any other iterable of tables as a list of host arrays."""
     array = inputs.as_array(value)
-    if isinstance(array, Mapping | str) or getattr(array, "ndim", 3) == 2:
-        raise ValueError(
-            "A batch is a (datasets, rows, columns) array or a sequence of tables. "
-            "For one table use the estimator itself; for a dict pass its values."
-        )
+    if isinstance(array, Mapping | str) or len(getattr(array, "shape", ())) == 2:
+        raise ValueError(NOT_A_BATCH)
     if getattr(array, "ndim", 0) == 3 and not isinstance(array, jax.Array):
         array = np.asarray(array)
     if getattr(array, "ndim", 0) == 3 and array.size and inputs.is_real(array):
@@ -134,11 +136,11 @@ def read_batch(
 ) -> tuple[Batch, Any]:
     """The batch with its weights and class codes, and the classes of all members together."""
     weights = read_weights(members, sample_weight)
-    if not (template._supervised or (template._takes_labels and ys is not None)):
+    if not (template._supervised or template._uses_labels(ys)):
         return Batch(members.xs, None, weights), None
     labels = read_labels(members, ys, weights, template._takes_numbers)
     if isinstance(labels, np.ndarray):
-        classes, codes = template._encode(labels, weights)
+        classes, codes = template._encode(labels, weights, inputs.is_categorical(ys))
         return Batch(members.xs, codes, weights), classes
     usable = members.usable
     if not usable.size:
@@ -146,7 +148,8 @@ def read_batch(
     if len({labels[index].dtype.kind in "US" for index in usable}) > 1:
         labels = [None if part is None else part.astype(object) for part in labels]
     joined = None if weights is None else np.concatenate([weights[index] for index in usable])
-    classes, codes = template._encode(np.concatenate([labels[index] for index in usable]), joined)
+    together = np.concatenate([labels[index] for index in usable])
+    classes, codes = template._encode(together, joined, inputs.is_categorical(ys))
     for index, part in zip(
         usable, np.split(codes, np.cumsum(members.shapes[usable, 0])[:-1]), strict=True
     ):

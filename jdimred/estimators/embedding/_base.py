@@ -18,7 +18,7 @@ from jdimred._runtime.placement import AnyArray
 from jdimred._runtime.single import Dataset, Job
 from jdimred._runtime.stages import HostStages
 from jdimred.core import FATAL, Status, neighbours
-from jdimred.core._embedding.space import METRICS
+from jdimred.core._embedding.space import METRICS, without_rounding
 from jdimred.core._embedding.start import STARTS
 from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
@@ -56,8 +56,11 @@ class _MapJob(Job):
         return dataclasses.replace(models, status=models.status | flags)
 
 
-def _negative(distances: AnyArray) -> str:
-    row, column = np.argwhere(np.asarray(distances) < 0)[0]
+def _negative(distances: AnyArray) -> str | None:
+    cells = np.argwhere(without_rounding(np.asarray(distances, float)) < 0)  # type: ignore[arg-type]
+    if not len(cells):
+        return None
+    row, column = cells[0]
     return f"Negative values in data cannot be distances; see row {row}, column {column}."
 
 
@@ -143,7 +146,10 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
         if not status & Status.OUT_OF_RANGE:
             return super()._failure(status, data, names)
         if self.metric == "precomputed":
-            return _negative(data.x)
+            return _negative(data.x) or (
+                "Most rows are far from themselves, so these are not distances. "
+                "For similarities s of at most 1, pass 1 - s."
+            )
         x = np.abs(np.asarray(data.x))
         row, column = np.unravel_index(np.nanargmax(x), x.shape)
         return (
@@ -210,8 +216,8 @@ class Embedding(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _evaluate(self, function: Callable[..., Any], table: AnyArray, inverse: bool) -> AnyArray:
         if isinstance(table, jax.Array):
             return super()._evaluate(function, table, inverse)
-        if self.metric == "precomputed" and (table < 0).any():
-            raise ValueError(_negative(table))
+        if self.metric == "precomputed" and (table < 0).any() and (text := _negative(table)):
+            raise ValueError(text)
         shape = (_PLACED_AT_ONCE, table.shape[1])
         return self._in_blocks(len(table), lambda rows: buckets.padded(table[rows], shape))
 

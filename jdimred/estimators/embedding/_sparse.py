@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from jdimred._runtime import placement
+from jdimred.core._embedding.space import without_rounding
 
 
 def read(X: Any) -> sparse.csr_array:
@@ -13,6 +14,7 @@ def read(X: Any) -> sparse.csr_array:
     graph = sparse.csr_array(X, copy=True)
     graph.sum_duplicates()
     graph.data = graph.data.astype(placement.result_dtype(graph.data))
+    graph.data = without_rounding(graph.data) if graph.nnz else graph.data
     bad = ~(np.isfinite(graph.data) & (graph.data >= 0))
     if bad.any():
         row = np.searchsorted(graph.indptr, bad.argmax(), side="right") - 1

@@ -29,7 +29,7 @@ def _score(
         score = float(HostStages(len(x)).fit(measure, *tables, **settings))
     if np.isnan(score):
         in_data = messages.non_finite(x, None, column_names(X))
-        raise ValueError(in_data or "X_embedded contains NaN or infinity.")
+        raise in_data or ValueError("X_embedded contains NaN or infinity.")
     return score
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
+from jdimred._runtime import placement
 from jdimred.core import umap
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
@@ -16,7 +17,8 @@ class UMAP(Embedding):
     """Uniform manifold approximation and projection: a picture of which rows are near which.
 
     The sizes of clusters, the gaps between them and the axes mean nothing. Identical rows count
-    once and share a place. Given ``y``, `fit` draws the classes apart; -1 is an unknown class.
+    once and share a place. Given classes as ``y``, `fit` draws them apart; -1 is an unknown class.
+    A numeric ``y`` is ignored.
 
     Parameters
     ----------
@@ -36,7 +38,7 @@ class UMAP(Embedding):
     repulsion_strength, negative_sample_rate : float
         The repulsion is proportional to both. Neither changes the time that a fit takes.
     target_weight : float in [0, 1]
-        How much the classes count.
+        How much the classes count. At 0, ``y`` is ignored.
     random_state : int or RandomState, optional
         None is a fixed draw.
 
@@ -51,7 +53,7 @@ class UMAP(Embedding):
     """
 
     _core = umap
-    _takes_labels = True
+    _takes_numbers = True
 
     a_ = Fitted()
     b_ = Fitted()
@@ -105,16 +107,29 @@ class UMAP(Embedding):
             **{name: inputs.real(name, getattr(self, name), 0) for name in rates},
         }
 
-    def _encode(self, labels: np.ndarray, weights: Any) -> tuple[np.ndarray | None, np.ndarray]:
+    def _uses_labels(self, y: Any) -> bool:
+        return y is not None and self.target_weight != 0
+
+    def _encode(
+        self, labels: np.ndarray, weights: Any, categorical: bool
+    ) -> tuple[np.ndarray | None, np.ndarray]:
+        if not (
+            categorical or inputs.are_classes(labels if weights is None else labels[weights != 0])
+        ):
+            return None, np.zeros(labels.shape, np.int32)
         classes, codes = inputs.encode(labels, weights)
         return classes, np.where((classes == -1)[codes], np.int32(-1), codes)
 
     def _labels(self, y: Any, n_rows: int) -> tuple[Any, np.ndarray | None]:
-        if y is None:
+        if not self._uses_labels(y) or placement.to_numpy(inputs.as_array(y)).shape[1:] not in (
+            (),
+            (1,),
+        ):
             return None, None
         labels = inputs.labels(y, n_rows)
-        inputs.check_labels(labels, None)
-        return self._encode(labels, None)
+        inputs.check_labels(labels, None, continuous=True)
+        classes, codes = self._encode(labels, None, inputs.is_categorical(y))
+        return classes, None if classes is None else codes
 
     @property
     def graph_(self) -> sparse.csr_array:

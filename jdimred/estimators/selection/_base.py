@@ -19,8 +19,6 @@ from jdimred.estimators._support import inputs, messages
 from jdimred.estimators._support.attributes import Fitted
 from jdimred.estimators._support.base import Estimator, Schema, looks_wrong
 
-_FEW_CLASSES = 20
-
 
 class Steps(Fitted):
     """A field with a place for every column, cut to the steps for which ``marker`` is not empty."""
@@ -44,7 +42,7 @@ class Kept(Fitted):
 
 def require_finite(x: Any, weights: np.ndarray | None, names: Any, gaps: str | None = "") -> None:
     if looks_wrong(x) and (reason := messages.non_finite(x, weights, names, gaps)):
-        raise ValueError(reason)
+        raise reason
 
 
 def how_many(name: str, value: Any, n_features: int, words: str) -> int:
@@ -85,9 +83,9 @@ class Selector(SelectorMixin, Estimator):
         if not isinstance(table, jax.core.Tracer) and looks_wrong(table):
             gaps = None if get_tags(self).input_tags.allow_nan else ""
             require_finite(table, None, getattr(self, "feature_names_in_", None), gaps)
-        if table is X and isinstance(X, np.ndarray) and self._n_features_out:
-            return host_maps.take_columns(X, np.asarray(self.model_.support).nonzero()[0])
         given = inputs.sparse_table(X) if hasattr(X, "nse") else inputs.as_array(X)
+        if type(given) is np.ndarray and inputs.is_real(given) and self._n_features_out:
+            return host_maps.take_columns(given, np.asarray(self.model_.support).nonzero()[0])
         if not isinstance(given, jax.Array):
             with config_context(assume_finite=True):
                 return super().transform(given)
@@ -113,25 +111,21 @@ class SupervisedSelector(Selector):
     def _target_kind(self) -> str:
         return inputs.choice("target", self.target, ("auto", "classes", "numeric"))
 
-    def _encode(self, labels: np.ndarray, weights: Any) -> tuple[np.ndarray | None, np.ndarray]:
+    def _encode(
+        self, labels: np.ndarray, weights: Any, categorical: bool
+    ) -> tuple[np.ndarray | None, np.ndarray]:
         kind = self._target_kind()
         present = np.ones(labels.shape, bool) if weights is None else weights != 0
-        is_text = labels.dtype.kind not in "fiub" and not all(
-            isinstance(value, numbers.Number) for value in set(labels[present])
-        )
+        if kind == "auto":
+            kind = "classes" if categorical or inputs.are_classes(labels[present]) else "numeric"
+        is_text = inputs.is_text(labels[present])
         if is_text and kind == "numeric":
             raise ValueError("y must hold numbers for a numeric target, but it holds text.")
-        if is_text:
-            return inputs.encode(labels, weights)
-        values = np.where(present, labels, 0).astype(np.float64)
-        if kind == "auto":
-            # Counts read as classes still rank columns sensibly. Class codes as numbers do not.
-            few = max(_FEW_CLASSES, 2 * np.sqrt(present.sum()))
-            is_count = (values % 1).any() or len(np.unique(values[present])) > few
-            kind = "numeric" if is_count else "classes"
-        if kind == "numeric":
-            return None, values
-        inputs.check_labels(values, weights)
+        if not is_text:
+            values = np.where(present, labels, 0).astype(np.float64)
+            if kind == "numeric":
+                return None, values
+            inputs.check_labels(values, weights, continuous=categorical)
         return inputs.encode(labels, weights)
 
     def _adopt(self, model: Any, schema: Schema, width: int) -> Self:

@@ -135,6 +135,8 @@ class Placed:
         y = self.x[test, -1].astype(FLOAT64) - self.x[test[0], -1]
         scale = float(np.asarray(posed.scale)[-1])
         squares = weights @ ((y - weights @ y / total) * scale) ** 2
+        if self.task.pool is not None:
+            squares = self.task.pooled_squares * scale**2
 
         def scores(totals: Any) -> np.ndarray:
             errors = np.asarray(totals, FLOAT64)

@@ -1,13 +1,14 @@
 """What a wrapper searches on: the data, the model and the score."""
 
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
 from sklearn import discriminant_analysis, linear_model
 from sklearn.base import BaseEstimator, RegressorMixin, is_classifier, is_regressor
-from sklearn.metrics import check_scoring
+from sklearn.metrics import check_scoring, log_loss
 from sklearn.utils import get_tags
 
 from jdimred._numerics import hardware
@@ -15,14 +16,17 @@ from jdimred._runtime import buckets, calls, placement
 from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.single import Dataset
 from jdimred.core import Status
-from jdimred.core._solvers.within_class import ROWS_PER_COLUMN
+from jdimred.core._solvers.within_class import ROWS_PER_COLUMN, is_real_direction
 from jdimred.core.selection import _linear, _path
 from jdimred.estimators._support import messages
+from jdimred.estimators._support import scoring as scorers
 from jdimred.estimators._support.problem import Folds, Problem, fit_clone, split
 from jdimred.estimators.lda import LinearDiscriminantAnalysis
 from jdimred.estimators.selection._base import Steps, SupervisedSelector, require_finite
 
 _CHEAP_CELLS = 1 << 15
+# Updates compare every class with every other, for many subsets at once.
+_MAX_UPDATED_CLASSES = 1024
 _CLASS_SCORES = (None, "accuracy", "neg_log_loss")
 _NUMBER_SCORES = (None, "r2", "neg_mean_squared_error", "neg_root_mean_squared_error")
 
@@ -35,7 +39,12 @@ class _LeastSquares(RegressorMixin, BaseEstimator):
         roots = np.sqrt(np.ones(len(x)) if sample_weight is None else sample_weight)
         z = (x - self.mean_) * roots[:, None] * (np.ptp(x, axis=0) > 0)
         norms = np.where(z.any(axis=0), np.linalg.norm(z, axis=0), 1)
-        self.coef_ = np.linalg.lstsq(z / norms, (y - self.level_) * roots)[0] / norms
+        left, values, right = np.linalg.svd(z / norms, full_matrices=False)
+        target = (y - self.level_) * roots
+        along, rounding = left.T @ target, np.finfo(z.dtype).eps * max(z.shape) * values[0]
+        squares = (along * values) ** 2 * np.sum(roots**2) / (target @ target or 1)
+        real = (values > rounding) & is_real_direction(values**2, squares, rounding**2)
+        self.coef_ = along[real] / values[real] @ right[real] / norms
         return self
 
     def predict(self, x: np.ndarray) -> np.ndarray:
@@ -73,7 +82,10 @@ def _as_linear(estimator: Any, n_classes: int) -> tuple[dict[str, Any], float] |
 
 @dataclass(frozen=True)
 class Task:
-    """``linear`` holds the settings of the rank-one updates, if they can stand in for refits."""
+    """``linear`` holds the settings of the rank-one updates, if they can stand in for refits.
+
+    ``pool`` holds the folds, if they are too small to be scored one by one.
+    """
 
     problem: Problem
     names: Any
@@ -81,6 +93,7 @@ class Task:
     scoring: Any
     linear: dict[str, Any] | None
     rows_per_column: float
+    pool: Folds | None = None
 
     def can_update(self, n_columns: int, train: np.ndarray) -> bool:
         """Whether updates equal a refit of this many columns, which few rows make special."""
@@ -88,38 +101,63 @@ class Task:
         spare = total - lost if self.rows_per_column == 1 else total
         return self.linear is not None and self.rows_per_column * n_columns <= spare
 
-    def folds(self, cv: Any) -> Folds:
+    def on_folds(self, cv: Any) -> tuple["Task", Folds]:
         folds = split(self.problem, cv, None)
-        by_r2 = self.scoring in (None, "r2") and is_regressor(self.estimator)
-        if by_r2 and folds.sizes.min() < 2:
-            raise ValueError(
-                "A fold holds out 1 sample, on which R² is not defined. "
-                'Use fewer folds, or scoring="neg_mean_squared_error".'
-            )
-        return folds
+        if not scorers.needs_pooling(self.estimator, self.scoring, self.problem, folds):
+            return self, folds
+        # The others are not sums over the rows, which is all that updates give.
+        additive = self.scoring == "neg_log_loss" or self.is_by_r2
+        return replace(self, pool=folds, linear=self.linear if additive else None), folds
 
-    def refit(self, x: Any, train: np.ndarray, test: np.ndarray | None) -> tuple[Any, float]:
-        """The model of the ``train`` rows of ``x``, and its score on the ``test`` rows."""
+    @property
+    def is_by_r2(self) -> bool:
+        return self.scoring in (None, "r2") and is_regressor(self.estimator)
+
+    @cached_property
+    def pooled_squares(self) -> float:
+        """Each fold's even share of the target's squares, so that R² averages to that of all."""
+        assert self.pool is not None
+        _, y, weights = self._part(self.problem.x[:, :0], self.pool.held_out)
+        squares = (y - np.average(y, weights=weights)) ** 2
+        return float(np.sum(squares * (1 if weights is None else weights))) / len(self.pool)
+
+    def _part(self, x: Any, rows: np.ndarray) -> tuple[Any, Any, Any]:
+        weights = self.problem.weights[rows] if self.problem.weighted else None
+        return x[rows], self.problem.target(rows), weights
+
+    def _outcome(self, fitted: Any, x: Any, y: Any, weights: Any) -> Any:
+        keywords = {} if weights is None else {"sample_weight": weights}
+        if self.pool is None:
+            return float(check_scoring(fitted, self.scoring)(fitted, x, y, **keywords))
+        outputs = scorers.record(fitted, x, self.problem.classes)
+        if self.scoring == "neg_log_loss":
+            return -log_loss(y, outputs["predict_proba"], labels=self.problem.classes, **keywords)
+        if self.is_by_r2:
+            errors = np.sum((y - outputs["predict"]) ** 2 * (1 if weights is None else weights))
+            return float(_linear.r_squared(errors, self.pooled_squares))
+        return outputs
+
+    def scores(self, outcomes: Sequence[Any]) -> np.ndarray:
+        """The score of each fold, from what `refit` or the updates gave for it."""
+        if self.pool is not None and isinstance(outcomes[0], dict):
+            given = self._part(self.problem.x, self.pool.held_out)
+            outputs, classes = scorers.joined([*outcomes]), self.problem.classes
+            outcomes = [scorers.score(self.scoring, outputs, *given, classes)] * len(outcomes)
+        if np.isnan(outcomes).any():
+            raise ValueError("The score of a fold is NaN. Use fewer folds, or another scoring.")
+        return np.array(outcomes)
+
+    def refit(self, x: Any, train: np.ndarray, test: np.ndarray | None) -> tuple[Any, Any]:
+        """The model of the ``train`` rows of ``x``, and for `scores` its outcome on the others."""
         if type(self.estimator) is LinearDiscriminantAnalysis:
             # Constant columns change nothing, and save compiling for every width.
-            width = max(x.shape[1], self.problem.n_classes, 16)
+            width = max(x.shape[1], self.estimator.n_components or 0, 16)
             x = placement.resized(
                 x, 1, (buckets.power_of_four if x.size <= _CHEAP_CELLS else buckets.round_up)(width)
             )
 
-        def part(rows: np.ndarray) -> tuple[Any, Any, Any]:
-            y = None if self.problem.y is None else self.problem.y[rows]
-            return x[rows], y, self.problem.weights[rows] if self.problem.weighted else None
-
-        fitted = fit_clone(self.estimator, *part(train))
-        if test is None:
-            return fitted, np.nan
-        *data, weights = part(test)
-        keywords = {} if weights is None else {"sample_weight": weights}
-        score = float(check_scoring(fitted, self.scoring)(fitted, *data, **keywords))
-        if np.isnan(score):
-            raise ValueError("The score of a fold is NaN. Use fewer folds, or another scoring.")
-        return fitted, score
+        fitted = fit_clone(self.estimator, *self._part(x, train))
+        return fitted, None if test is None else self._outcome(fitted, *self._part(x, test))
 
 
 class Wrapper(SupervisedSelector):
@@ -136,7 +174,11 @@ class Wrapper(SupervisedSelector):
 
     @property
     def _supervised(self) -> bool:  # type: ignore[override]
-        return self.estimator is None or get_tags(self.estimator).target_tags.required
+        if self.estimator is None:
+            return True
+        # A pipeline does not say that its last step needs a target.
+        tags = get_tags(self.estimator)
+        return tags.target_tags.required or tags.estimator_type in ("classifier", "regressor")
 
     def _target_kind(self) -> str:
         if self.estimator is not None and is_classifier(self.estimator):
@@ -149,13 +191,16 @@ class Wrapper(SupervisedSelector):
         x, estimator = np.asarray(data.x), self.estimator
         if estimator is None:
             estimator = _LeastSquares() if classes is None else LinearDiscriminantAnalysis()
-        y = data.labels if classes is None else classes[data.labels]
+        # Categories may be fractions, which no classifier takes for labels.
+        fractions = classes is not None and classes.dtype.kind == "f" and (classes % 1).any()
+        y = data.labels if classes is None or fractions else classes[data.labels]
         problem = Problem.of(estimator, x, y, groups, data.weights)
         if problem.n_classes == 1:
             raise ValueError(messages.failure(Status.TOO_FEW_CLASSES, data, names))
         require_finite(x, data.weights, names, None if get_tags(self).input_tags.allow_nan else "")
         known = self.scoring in (_NUMBER_SCORES if classes is None else _CLASS_SCORES)
-        linear = _as_linear(estimator, problem.n_classes) if known else None
+        updates = known and problem.n_classes <= _MAX_UPDATED_CLASSES
+        linear = _as_linear(estimator, problem.n_classes) if updates else None
         if linear and self.scoring == "neg_log_loss":
             linear[0]["greatest_loss"] = _linear.loss_of_certainty(placement.result_dtype(x))
         return Task(problem, names, estimator, self.scoring, *(linear or (None, 0)))

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, placement, single, threads
+from jdimred._runtime import buckets, calls, memory, placement, single, threads
+from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32
 from jdimred._runtime.progress import tracked
 from jdimred._runtime.single import Dataset
@@ -28,6 +29,10 @@ def _binned(data: Dataset, n_classes: int) -> _bins.Table:
     """The table as the trees read it. Past the binning nothing needs float64."""
     x, dtype = data.x, placement.result_dtype(data.x)
     _bins.check_size(x.shape[0], x.shape[1], n_classes)
+    what = f"the class shares of {len(x):,} rows in {n_classes:,} classes"
+    memory.require(
+        Need(4 * len(x) * n_classes * threads.cores(), what, "Fit it to a sample."), FLOAT32
+    )
     if single.must_narrow(dtype):
         x, dtype = single.narrowed(x, single.centre(data, True)), FLOAT32
     n_rows = len(x)

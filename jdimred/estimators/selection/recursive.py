@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
+from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
@@ -20,7 +21,7 @@ from jdimred.estimators.selection._base import Kept, how_many
 from jdimred.estimators.selection._placed import Placed
 from jdimred.estimators.selection._task import Task, Wrapper, settled
 
-Path = tuple[list[int], list[float]]
+Path = tuple[list[int], list[Any]]
 
 
 def _by_updates(
@@ -34,6 +35,7 @@ def _by_updates(
         problem = placed.pose(placed.moments(rows))
         if problem is None:
             return None
+        problem = placed.run(recursive.without_dependence, problem)
         held_out = rows if test is train or test is None else placed.copy_of(test, len(test))
         state = placed.run(recursive.start, problem, np.int32(len(kept)))
         order: list[int] = []
@@ -59,6 +61,7 @@ def _by_updates(
 
 def _merits(fitted: Any, getter: Any, size: int) -> np.ndarray:
     if getter == "auto":
+        fitted = fitted[-1] if isinstance(fitted, Pipeline) else fitted
         names = [name for name in ("coef_", "feature_importances_") if hasattr(fitted, name)]
         if not names:
             raise ValueError(
@@ -70,6 +73,17 @@ def _merits(fitted: Any, getter: Any, size: int) -> np.ndarray:
     return np.sum(np.atleast_2d(values)[:, :size] ** 2, axis=0)
 
 
+def _as_seen(task: Task, train: np.ndarray) -> np.ndarray:
+    """The columns standardised, as far as that leaves the model what it is."""
+    problem, model = task.problem, task.estimator
+    # A pipeline prepares its own columns, and a model of counts or of zeros has no units.
+    as_given = isinstance(model, Pipeline) or get_tags(model).input_tags.positive_only
+    if as_given or hasattr(model, "binarize"):
+        return problem.x
+    scaler = StandardScaler().fit(problem.x[train], sample_weight=problem.weights[train])
+    return (problem.x - scaler.mean_ * getattr(model, "fit_intercept", True)) / scaler.scale_
+
+
 def _eliminate(
     task: Task, train: np.ndarray, test: Any, count: int, step: int, getter: Any
 ) -> Path:
@@ -77,7 +91,7 @@ def _eliminate(
     problem, standardised = task.problem, None
     kept = np.arange(problem.x.shape[1])
     order: list[int] = []
-    scores: list[float] = []
+    scores: list[Any] = []
     sizes = recursive.sizes_visited(len(kept), count, step)
     for following in tracked([*sizes[1:], count], len(sizes), "Steps"):
         if getter == "auto" and task.can_update(len(kept), train):
@@ -85,8 +99,7 @@ def _eliminate(
                 return order + rest[0], scores + rest[1]
             task = replace(task, linear=None)
         if standardised is None:
-            scaler = StandardScaler().fit(problem.x[train], sample_weight=problem.weights[train])
-            standardised = (problem.x - scaler.mean_) / scaler.scale_
+            standardised = _as_seen(task, train)
         fitted, score = task.refit(standardised[:, kept], train, test)
         weakest = np.argsort(_merits(fitted, getter, len(kept)), kind="stable")[
             : len(kept) - following
@@ -112,7 +125,8 @@ def _through(method: str) -> Any:
 class RFE(Wrapper):
     """Recursive feature elimination: drop the columns that a model weighs least, and refit.
 
-    The model sees standardised columns, so their units do not matter.
+    The model sees standardised columns, so their units do not matter. A pipeline, or a model of
+    counts, sees them as they are.
 
     Parameters
     ----------
@@ -195,7 +209,7 @@ class RFE(Wrapper):
             order, scores = _eliminate(task, present, present, *settings)
             by_fold = [scores]
         else:
-            folds = task.folds(5 if self.cv is None else self.cv)
+            task, folds = task.on_folds(5 if self.cv is None else self.cv)
             parts = ((folds.train(i), folds.test(i)) for i in range(len(folds)))
             by_fold = [
                 _eliminate(task, *part, *settings)[1]
@@ -203,9 +217,8 @@ class RFE(Wrapper):
             ]
             order = _eliminate(task, present, None, *settings)[0]
         sizes = recursive.sizes_visited(size, count, step)
-        return settled(
-            np.transpose(by_fold), sizes, order, size, forward=False, tol=None, best=best
-        )
+        by_step = [*map(task.scores, zip(*by_fold, strict=True))]
+        return settled(by_step, sizes, order, size, forward=False, tol=None, best=best)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Eliminate columns of ``X`` (n, d) for the target ``y`` (n,).

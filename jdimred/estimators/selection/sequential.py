@@ -113,9 +113,9 @@ class _Folded:
         self.size += 1
 
 
-def _refitted(task: Task, folds: Folds, subset: np.ndarray) -> list[float]:
+def _refitted(task: Task, folds: Folds, subset: np.ndarray) -> np.ndarray:
     x = task.problem.x[:, subset]
-    return [task.refit(x, folds.train(i), folds.test(i))[1] for i in range(len(folds))]
+    return task.scores([task.refit(x, folds.train(i), folds.test(i))[1] for i in range(len(folds))])
 
 
 class _Search:
@@ -264,7 +264,7 @@ class SequentialFeatureSelector(Wrapper):
             share = 0.5 if wanted == "auto" else wanted
             count, tol = how_many("n_features_to_select", share, size, '"auto", "best"'), None
         task = self._task(data, classes, names, groups)
-        search = _Search(task, task.folds(self.cv), forward, count, self.n_jobs)
+        search = _Search(*task.on_folds(self.cv), forward, count, self.n_jobs)
         scores = [] if forward else [np.array(search.own_scores())]
         moves = count if forward else size - count
         for _ in tracked(range(moves), moves, "Steps"):

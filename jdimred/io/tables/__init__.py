@@ -2,6 +2,7 @@
 
 from jdimred.io.tables.encoding import Choices, Prepared, prepare, prepare_like
 from jdimred.io.tables.files import BUNDLED, is_table, read
+from jdimred.io.tables.matrices import complete_matrix
 from jdimred.io.tables.table import Options, Table, described
 from jdimred.io.tables.writing import write_csv
 
@@ -11,6 +12,7 @@ __all__ = [
     "Options",
     "Prepared",
     "Table",
+    "complete_matrix",
     "described",
     "is_table",
     "prepare",

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
@@ -23,6 +24,8 @@ _SEPARATORS = "\t;|,"
 _SAMPLED_CHARACTERS = 1 << 20
 # No row may be longer than this.
 _BLOCK_BYTES = 1 << 25
+# Beyond two for each filled row. A spreadsheet may pad a table to 1,048,576 rows.
+_MAX_BLANK_ROWS, _MAX_BLANK_CELLS = 1 << 21, 1 << 26
 
 
 def _as_text(source: Source, options: Options) -> io.TextIOWrapper:
@@ -34,12 +37,31 @@ def _first_lines(source: Source, options: Options) -> list[str]:
     lines: list[str] = []
     size, least = 0, (options.header or 0) + 20
     with _as_text(source, options) as file:
-        for line in islice(file, least + header.SAMPLED_ROWS):
+        for line in islice(
+            iter(partial(file.readline, _BLOCK_BYTES), ""), least + header.SAMPLED_ROWS
+        ):
+            if len(line) == _BLOCK_BYTES:
+                raise ValueError(f"Row {len(lines) + 1} is longer than {_BLOCK_BYTES >> 20} MB.")
             lines.append(line if lines else line.removeprefix("\ufeff"))
             size += len(line)
             if size > _SAMPLED_CHARACTERS and len(lines) > least:
                 break
     return lines
+
+
+def _require_few_blank_rows(source: Source, options: Options, separator: str, width: int) -> None:
+    """A blank row is a byte of a file, or far less in a gzip, but takes memory in every column."""
+    n_blank = n_filled = 0
+    padding = dict.fromkeys(map(ord, f'{separator} \t"'))
+    with _as_text(source, options) as file:
+        while text := file.read(_SAMPLED_CHARACTERS):
+            n_rows, blank = text.count("\n"), 0
+            # Rows as long as filled ones cost no more memory than those.
+            if len(text) < 2 * width * n_rows:
+                blank = text.translate(padding).split("\n")[1:-1].count("")
+            n_blank, n_filled = n_blank + blank, n_filled + n_rows - blank
+            if n_blank - 2 * n_filled > min(_MAX_BLANK_ROWS, _MAX_BLANK_CELLS // width):
+                raise ValueError(f"The file has over {n_blank - 1:,} blank rows. Remove them.")
 
 
 def _split(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
@@ -147,6 +169,7 @@ def _read(path: Path, options: Options) -> Table:
     lines = _first_lines(source, options)
     separator = options.separator or _separator(lines)
     if separator == " ":
+        _require_few_blank_rows(source, options, separator, 1)
         with _as_text(source, options) as file:
             source = pa.py_buffer(_unaligned(file.read()).encode(options.encoding))
         lines = _first_lines(source, options)
@@ -157,6 +180,7 @@ def _read(path: Path, options: Options) -> Table:
     if not any(map(any, sample)):
         raise ValueError("The file has a header but no rows.")
     names, skipped = _fitted_names(found.names, sample), starts[found.start]
+    _require_few_blank_rows(source, options, separator, len(names))
     body, uneven = _body(source, options, separator, len(names), skipped)
 
     numbers = skipped + 1 + np.arange(len(body) + len(uneven))

@@ -8,9 +8,11 @@ from sklearn.base import ClassifierMixin, ClassNamePrefixFeaturesOutMixin
 from sklearn.metrics import accuracy_score
 
 from jdimred._runtime.placement import AnyArray, precision, to_numpy
+from jdimred._runtime.single import Dataset
+from jdimred.core import Status
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Estimator
+from jdimred.estimators._support.base import Estimator, Schema
 
 
 def decode(codes: AnyArray, classes: np.ndarray) -> AnyArray:
@@ -56,6 +58,13 @@ class Discriminant(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Estimator):
             )
         n_components = inputs.count("n_components", self.n_components)
         return {"n_classes": n_classes, "n_components": n_components, "priors": priors}
+
+    def _fitted(self, data: Dataset, schema: Schema) -> Any:
+        # With a class for each row, the fit would take long to find that nothing is left.
+        total = data.x.shape[0] if data.weights is None else data.weights.sum()
+        if schema.classes is not None and 1 < total == data.n_present == len(schema.classes):
+            raise ValueError(self._failure(Status.TOO_LITTLE_WEIGHT, data, schema.names))
+        return super()._fitted(data, schema)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Fit to the rows of ``X`` (n, d) and their class labels ``y`` (n,).

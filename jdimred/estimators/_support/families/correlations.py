@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdimred._numerics import hardware
+from jdimred._numerics.products import mirrored
 from jdimred._numerics.tables.rows import as_rows
 from jdimred._runtime import single
 from jdimred._runtime.memory import Need
-from jdimred._runtime.placement import FLOAT64, to_host
+from jdimred._runtime.placement import FLOAT64, precision, to_host
 from jdimred._runtime.single import Dataset, Job
 from jdimred.core import Status, correlation, diagnostics
-from jdimred.estimators._support import inputs, messages
+from jdimred.estimators._support import inputs, matrices, messages
 from jdimred.estimators._support.base import Estimator
 
 _LEAST_NAMED_WEIGHT = 0.3
@@ -58,6 +59,14 @@ class OnCorrelations(Estimator):
     """An estimator that reads rows only through their correlations."""
 
     missing: str | None
+
+    def _check_table(self, x: Any) -> None:
+        if matrices.is_covariance(x):
+            raise ValueError(
+                "This is a correlation or covariance matrix, not a table of observations. Use "
+                "FactorAnalysis.fit_correlation(matrix, n_samples), or give it as correlation= to "
+                "vif, kmo, bartlett_sphericity or parallel_analysis."
+            )
 
     def _is_pairwise_complete(self) -> bool:
         return inputs.choice("missing", self.missing, (None, "pairwise")) is not None
@@ -123,8 +132,15 @@ class FromMatrix(OnCorrelations):
     def _correlation(self, data: Dataset) -> correlation.Correlation:
         return MatrixCorrelations().fit(np.asarray(data.x), None, data.weights).model_
 
+    def _check_table(self, x: Any) -> None:
+        """The matrix is what is wanted here."""
+
+    def _non_finite(self, data: Dataset, names: Any) -> None:
+        """`_failure` has words that suit a matrix."""
+
     def _failure(self, status: int, data: Dataset, names: Any) -> str:
-        matrix = np.asarray(data.x, np.float64)
+        with precision(FLOAT64):
+            matrix = np.asarray(mirrored(jnp.asarray(data.x, float)))
         if status & Status.NON_FINITE:
             gappy = np.flatnonzero(~np.isfinite(matrix).all(axis=0))
             return f"The matrix holds NaN or infinity in {messages.columns(gappy, names)}."

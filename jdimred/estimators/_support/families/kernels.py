@@ -78,7 +78,7 @@ class OnKernel(Estimator):
         """The scores on all axes. XLA is quicker where most time goes on each kernel value."""
         (n_rows, n_features), size = table.shape, len(model.basis)
         suits = n_features >= kernels.MANY_COLUMNS or n_rows * size <= _FEW_VALUES
-        if not (suits and model.kernel.is_named):
+        if not (suits and model.kernel.is_named) or model.kernel.has_far_rows(model.basis):
             return None
         # The rows that only pad the basis have no coefficients.
         size -= int(np.argmax(model.dual_coef.any(axis=1)[::-1]))

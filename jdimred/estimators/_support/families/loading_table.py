@@ -26,7 +26,7 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return [line(row) if row else "" for row in rows]
 
 
-def _statistics(model: Any, p_value: float) -> str:
+def _statistics(model: Any, chi_square: float, p_value: float) -> str:
     if model.dof < 0:
         return "The model is not identified."
     if np.isnan(model.chi_square):
@@ -35,7 +35,7 @@ def _statistics(model: Any, p_value: float) -> str:
         return "The model has no degrees of freedom to test."
     chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
     return (
-        f"Chi-square({model.dof:.0f}) = {model.chi_square:.2f}, {chance}; "
+        f"Chi-square({model.dof:.0f}) = {chi_square:.2f}, {chance}; "
         f"RMSEA = {model.rmsea:.3f}, TLI = {model.tli:.3f}, BIC = {model.bic:.2f}"
     )
 
@@ -68,11 +68,15 @@ def render(estimator: Any, cutoff: float, sort: bool, digits: int) -> str:
     title = (
         f"Factor analysis by {_METHODS[estimator.method]}, {rotation}, n = {model.n_samples:.10g}"
     )
-    notes = [_statistics(model, p_value), "h2: communality; u2: uniqueness."]
+    notes = [
+        _statistics(model, float(estimator.corrected_chi_square_), p_value),
+        "h2: communality; u2: uniqueness.",
+    ]
     if model.heywood.any():
         notes.append("* Heywood case: the uniqueness is held at 0.005.")
     if model.min_pair_count < model.n_samples:
         notes.append(f"Pairwise correlations, each of at least {model.min_pair_count:.10g} rows.")
+        notes.append(f"The chi-square is corrected for the gaps, from {model.chi_square:.2f}.")
     if model.smoothing > 0:
         notes.append(f"The correlations were smoothed, by at most {model.smoothing:.3g}.")
     return _Text("\n".join([title, "", *_aligned(rows), "", *notes]))

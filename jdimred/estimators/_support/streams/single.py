@@ -1,7 +1,6 @@
 """The estimators that can be fitted chunk by chunk."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +25,24 @@ def _solved(summary: Any, n_rows: Any, *, module: Any, **settings: Any) -> Any:
     return state.from_moments(module, summary, settings | rank)
 
 
+class _OnFirstUse:
+    """An attribute that a stream lacks until it is solved. ``cached_property`` would race."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, estimator: Any, owner: type | None = None) -> Any:
+        if estimator is None:
+            return self
+        with state.lock_of(estimator):
+            if self.name not in vars(estimator):
+                if "_stream" not in vars(estimator):
+                    kind = type(estimator).__name__
+                    raise NotFittedError(f"This {kind} is not fitted yet. Call fit first.")
+                estimator._solve(estimator._stream)
+            return vars(estimator)[self.name]
+
+
 class Streaming(Estimator):
     """An estimator that needs only the moments of its rows."""
 
@@ -47,26 +64,37 @@ class Streaming(Estimator):
         n_rows = np.asarray(np.ceil(total), np.int64)
         return Stream(placement.cast(summary, FLOAT64), n_rows, self._schema())
 
-    def _with_chunk(
-        self, stream: Stream | None, X: Any, y: Any, sample_weight: Any, classes: Any = None
+    def _chunk(
+        self, before: Stream | None, X: Any, y: Any, sample_weight: Any, classes: Any = None
     ) -> Stream:
-        reader = self._summariser(stream is not None and stream.precise)
+        """The stream of one chunk, read as precisely as those ``before`` it needed."""
+        reader = self._summariser(before is not None and before.precise)
         data, schema = reader._dataset(X, y, sample_weight)
+        self._check_table(data.x)
         chunk = Stream(reader._fitted(data, schema), np.asarray(data.n_present), schema)
-        if classes is not None and schema.classes is not None:
-            named = state.all_classes(np.unique(classes), schema.classes, closed=True)
-            chunk = state.with_classes(chunk, named)
-        stream = state.joined(stream, chunk)
-        return stream if classes is None else replace(stream, closed=True)
+        if classes is None or schema.classes is None:
+            return chunk
+        named = state.all_classes(np.unique(classes), schema.classes, closed=True)
+        return state.with_classes(chunk, named)
 
-    def _add(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+    def _continued(self, X: Any) -> Stream | None:
         if self.__sklearn_is_fitted__():
             self._checked(X, inverse=False)
-        stream = self._with_chunk(self._stream_so_far(), X, y, sample_weight, classes)
-        self._stream = stream
-        for stale in ("model_", "_n_features_out"):
-            self.__dict__.pop(stale, None)
-        self._describe(stream.schema)
+        return self._stream_so_far()
+
+    def _add(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+        with state.lock_of(self):
+            before = self._continued(X)
+        # Threads read their chunks side by side, and only merge in turn.
+        chunk = self._chunk(before, X, y, sample_weight, classes)
+        with state.lock_of(self):
+            if vars(self).get("_stream", before) is not before:
+                before = self._continued(X)
+            stream = state.joined(before, chunk)
+            self._stream = stream if classes is None else replace(stream, closed=True)
+            for stale in ("model_", "_n_features_out"):
+                self.__dict__.pop(stale, None)
+            self._describe(stream.schema)
         return self
 
     @available_if(lambda self: self._can_stream())
@@ -99,18 +127,18 @@ class Streaming(Estimator):
                 v if v is None else v[start : start + _CHUNK_ROWS] for v in (x, labels, weights)
             ]
             try:
-                stream = self._with_chunk(stream, *chunk)
+                stream = state.joined(stream, self._chunk(stream, *chunk))
             except ValueError as error:
                 raise ValueError(f"Counting rows from row {start}: {error}") from None
         assert stream is not None
         return replace(stream, schema=replace(stream.schema, names=column_names(X)))
 
-    def _models_of(self, summary: Any, n_rows: np.ndarray, schema: Schema) -> Any:
+    def _models_of(self, summary: Any, n_rows: np.ndarray, schema: Schema, **stricter: Any) -> Any:
         """The model of a stream's moments, or those of a stack of them."""
         shape = (max(int(n_rows.max()), 1), schema.n_features)
         settings = self._settings(shape, 0 if schema.classes is None else len(schema.classes))
         with state.in_float64():
-            settings |= {"module": self._core}
+            settings |= stricter | {"module": self._core}
             found = calls.call(
                 _solved, summary, n_rows, settings=settings, stacked=bool(n_rows.ndim)
             )
@@ -129,18 +157,8 @@ class Streaming(Estimator):
             model, schema, int(self._widths(model, stream.n_rows, schema.n_features))
         )
 
-    def _on_first_use(self, name: str) -> Any:
-        if "_stream" not in vars(self):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        return vars(self._solve(self._stream))[name]
-
-    @cached_property
-    def model_(self) -> Any:
-        return self._on_first_use("model_")
-
-    @cached_property
-    def _n_features_out(self) -> int:  # type: ignore[override]
-        return self._on_first_use("_n_features_out")
+    model_ = _OnFirstUse()
+    _n_features_out = _OnFirstUse()
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self) or "_stream" in vars(self)

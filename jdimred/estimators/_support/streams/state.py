@@ -1,9 +1,11 @@
 """What a stream remembers of its chunks, for one dataset or a stack of them."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +18,15 @@ from jdimred._runtime import buckets, calls, placement
 from jdimred._runtime.memory import Need
 from jdimred._runtime.placement import FLOAT32, FLOAT64
 from jdimred._runtime.single import Dataset, Job
-from jdimred.core import columns, factor, moments
+from jdimred.core import columns, moments, pca
 from jdimred.core.columns import Columns
 from jdimred.core.moments import Moments
 from jdimred.estimators._support import inputs
 from jdimred.estimators._support.base import Estimator, Schema
 
-_ONLY_FOR_ROWS = ("n_classes", "solver", "pairwise", "missing", "skip_nan", "dtype")
+_ONLY_FOR_ROWS = ("n_classes", "pairwise", "missing", "skip_nan", "dtype")
 _LARGE_CELLS = 1 << 17
+_LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,14 @@ class Stream:
     precise: bool = False
 
 
+def lock_of(estimator: Any) -> AbstractContextManager[Any]:
+    """The lock of an estimator's stream. It is kept apart, as a lock cannot be pickled."""
+    return _LOCKS.setdefault(estimator, threading.RLock())
+
+
 def from_moments(module: Any, summary: Moments | Columns, settings: calls.Settings) -> Any:
     """``module.fit_moments``, given the settings of ``module.fit``."""
-    dropped = _ONLY_FOR_ROWS if module is factor else (*_ONLY_FOR_ROWS, "tol")
+    dropped = (*_ONLY_FOR_ROWS, "solver", "tol") if module is pca else _ONLY_FOR_ROWS
     return module.fit_moments(summary, **{k: v for k, v in settings.items() if k not in dropped})
 
 

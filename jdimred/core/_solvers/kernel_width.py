@@ -1,0 +1,102 @@
+"""The variance that sets the default width of an RBF kernel.
+
+It is the total variance, unless that is nearly all due to rows far from the others: wild cells,
+or groups far apart. Then it is the variance within groups. A group is the rows within some radius
+of a leader, and the radius is the least that leaves a void around each.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jdimred._numerics.products import matmul, squared_lengths
+from jdimred._numerics.scales import reciprocal
+from jdimred._numerics.tables.rows import Rows, Tile
+
+_LEADERS = 64
+_COMPARED = 8
+# The total variance gives way if it is this many times that within groups.
+_DOMINANCE = 50
+# The squared radius is at least this many variances. At the dominance, two equal groups touch.
+_VOID = 4 * _DOMINANCE
+# Smaller groups do not count. A sample misses one of this share once in a thousand times.
+_MIN_GROUP = 0.1
+# Groups must hold this much of the average class, or tight classes would overrule diffuse ones.
+_MIN_COVER = 0.6
+_MAX_PASSES = 40
+
+
+class _Search(NamedTuple):
+    squared_radius: Array
+    variance: Array
+    goes_on: Array
+    passes: Array
+
+
+def _level(squares: Array) -> Array:
+    """The power of four at or above, so that the search ends alike from any start."""
+    return jnp.exp2(2 * jnp.ceil(jnp.log2(squares) / 2))
+
+
+@jax.jit
+def _start(leaders: Array, total: Array) -> _Search:
+    """Begin below the distances between near rows. If none are near, there is nothing to find."""
+
+    def squares_to_other(shift: Array) -> Array:
+        squares = squared_lengths(leaders - jnp.roll(leaders, shift, axis=0))
+        return jnp.where(squares > 0, squares, jnp.inf)
+
+    nearest = jnp.min(lax.map(squares_to_other, 7 * jnp.arange(_COMPARED) + 1), axis=0)
+    near = jnp.sort(nearest)[jnp.sum(nearest < jnp.inf) // 4]
+    return _Search(_level(near * _VOID / 32), total, near * _DOMINANCE < 4 * total, jnp.int32(0))
+
+
+def _group_sums(leaders: Array, squared_radius: Array, counts: Array, tile: Tile) -> tuple:
+    """Each row joins the first leader in reach. Sums of weights, class shares, steps, squares."""
+    shares = tile.weights * reciprocal(counts).at[tile.labels].get(mode="clip")
+
+    def gather(free: Array, leader: Array) -> tuple[Array, tuple[Array, ...]]:
+        joins = free & (squared_lengths(tile.x - leader) <= squared_radius)
+        steps, weights = jnp.where(joins[:, None], tile.x - leader, 0), joins * tile.weights
+        sums = matmul(weights, steps), matmul(weights, squared_lengths(steps))
+        return free & ~joins, (jnp.sum(weights), jnp.sum(joins * shares), *sums)
+
+    return lax.scan(gather, tile.weights != 0, leaders)[1]
+
+
+@jax.jit
+def _advance(search: _Search, sums: tuple[Array, ...], counts: Array) -> _Search:
+    weights, shares, steps, squares = sums
+    large = weights >= _MIN_GROUP * jnp.sum(counts)
+    scatters = squares - squared_lengths(steps) * reciprocal(weights)
+    within = jnp.sum(large * scatters) * reciprocal(jnp.sum(large * weights))
+    covers = jnp.sum(large * shares) >= _MIN_COVER * jnp.sum(counts > 0, dtype=shares.dtype)
+    found = covers & (within > 0) & (_VOID * within <= search.squared_radius)
+    wider = jnp.maximum(4 * search.squared_radius, _level(_VOID * jnp.maximum(within, 0)))
+    return _Search(
+        wider,
+        jnp.where(found & (_DOMINANCE * within < search.variance), within, search.variance),
+        ~found & (wider < 16 * search.variance) & (search.passes < _MAX_PASSES),
+        search.passes + 1,
+    )
+
+
+def ordinary_variance(rows: Rows, counts: Array, total: Array) -> Array:
+    """``total``, or the variance within groups. ``counts`` is the weight of each class.
+
+    A sample gives the leaders and the first radius. Every sum is over all rows.
+    """
+    fixed = total
+    if rows.is_traced:
+        rows, counts, fixed = lax.stop_gradient((rows, counts, total))
+    leaders = rows.glance(_LEADERS)[0]
+
+    def widen(search: _Search) -> _Search:
+        sums = rows.sum(Partial(_group_sums, leaders, search.squared_radius, counts))
+        return _advance(search, sums, counts)
+
+    found = rows.loop(lambda search: search.goes_on, widen, _start(leaders, fixed)).variance
+    return jnp.where(found < fixed, found, total)
