@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from benchmarks import embedding, fashion
 from jdimred import UMAP
 from jdimred.core import neighbours
-from jdimred.core._embedding import affinities
+from jdimred.core._embedding import graph as graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -23,7 +23,7 @@ def test_affinities_are_opentsnes():
     x = reduced(2000)[0]
     found = neighbours.fit(x, n_neighbors=90)
     p = np.zeros((len(x), len(x)))
-    np.put_along_axis(p, np.asarray(found.indices), affinities.gaussian(found.distances, 30), 1)
+    np.put_along_axis(p, np.asarray(found.indices), graphs.gaussian(found.distances, 30), 1)
     expected = peer.PerplexityBasedNN(x, 30, method="exact").P.toarray()
     assert np.abs((p + p.T) / (2 * len(x)) - expected).sum() < 1e-4
 

@@ -4,7 +4,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import check_estimator
 
-from jdimred.estimators.selection import RFE, ForestSelector
+from jdimred import RFE, ForestSelector
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

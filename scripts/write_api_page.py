@@ -19,7 +19,8 @@ VERBS = re.compile(
 INTRODUCTION = """# API
 
 `python3 run.py script write_api_page` writes this page from the docstrings. In shapes, n counts
-rows, d columns, k axes and K classes.
+rows, d columns, k axes and K classes. Examples take `jdimred`, its `core` and `plot`, and
+scikit-learn's `load_iris` and `load_wine` as imported.
 """
 
 
@@ -48,6 +49,8 @@ def described(item):
         if title in ("Parameters", "Attributes", "Returns", "Raises"):
             listed, _, after = text.strip().partition("\n\n")
             blocks += [f"**{title}**", entries(listed), prose(after)]
+        elif title == "Examples":
+            blocks.append(f"```pycon\n{text.strip()}\n```")
         else:
             blocks += [f"**{title}**", prose(text.strip())]
     return [block for block in blocks if block]
@@ -104,11 +107,11 @@ def render():
                 aliases = [other for other, own in public.items() if own is item and other != name]
                 blocks += entry(name, item, aliases)
     blocks += ["## Plots", *described(plot)]
-    for name in plot.__all__:
-        blocks += entry(f"plot.{name}", getattr(plot, name))
+    for name, item in inspect.getmembers(plot, inspect.isfunction):
+        blocks += entry(f"plot.{name}", item)
     blocks += ["## Core", *described(core)]
-    for name in core.__all__:
-        if inspect.ismodule(module := getattr(core, name)):
+    for name, module in inspect.getmembers(core, inspect.ismodule):
+        if not name.startswith("_"):
             blocks += core_module(module)
     return "\n\n".join(blocks) + "\n"
 

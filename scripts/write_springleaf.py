@@ -66,7 +66,9 @@ def write(path, n_rows=145_231, n_columns=1932):
         for start in range(0, n_rows, _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             numbers = zip(np.ascontiguousarray(x[rows].T, np.int64), gappy, strict=True)
-            columns = [pa.array(own, mask=absent[rows] & has_gaps) for own, has_gaps in numbers]
+            columns = [
+                pa.array(own, mask=absent[rows] & is_incomplete) for own, is_incomplete in numbers
+            ]
             for place, cells in zip(places, text, strict=True):
                 columns.insert(place, cells[rows])
             options = pa.csv.WriteOptions(include_header=not start, null_string="NA")

@@ -11,11 +11,13 @@ os.environ.setdefault(
     + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
 )
 
+from contextlib import ExitStack
+
 import jax
 import numpy as np
 import pytest
 
-from jdimred._runtime import calls
+from jdimred._numerics.tuning import tuning
 
 # Tracing leaves millions of objects in caches, and each full collection visits them all.
 gc.set_threshold(100_000, 50, 100)
@@ -62,4 +64,12 @@ def _programs(request):
 @pytest.fixture(autouse=True)
 def _room():
     """JAX keeps every program of the core, and hundreds exhaust a process's memory maps."""
-    calls.make_room()
+    if len(jax.devices()[0].client.live_executables()) > 300:
+        jax.clear_caches()
+
+
+@pytest.fixture
+def tuned():
+    """`jdimred.tuning`, until the end of the test."""
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(tuning(**changes))

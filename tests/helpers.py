@@ -1,6 +1,10 @@
 import json
 import os
+import re
+import sys
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -69,3 +73,12 @@ def labelled(rng, n_rows=60, n_features=5, n_classes=3):
     mixing = np.eye(n_features) + 0.3 * rng.standard_normal((n_features, n_features))
     shifts = 1.5 * rng.standard_normal((n_classes, n_features))
     return (rng.standard_normal((n_rows, n_features)) + shifts[y]) @ mixing + 3, y
+
+
+@cache
+def examples_of(page):
+    """Run the Python blocks of a page as one module, and give the names that they define."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    module = sys.modules[page] = ModuleType(page)
+    exec(compile("\n".join(blocks), page, "exec"), vars(module))
+    return vars(module)

@@ -5,7 +5,10 @@ from types import ModuleType
 
 import numpy as np
 
+from jdimred._runtime import programs
 from jdimred.core import factor, gda, kernel_pca, lda, pca, scaler, svd
+from jdimred.estimators._base import ESTIMATORS, Schema
+from tests.helpers import examples_of
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Method:
     shape: tuple = (40, 5)
 
     def fit(self, x, y, weights=None, **real):
-        data = (x, y) if "n_classes" in self.static else (x,)
+        data = (x, y) if self.static.keys() & {"n_classes", "n_targets"} else (x,)
         return self.module.fit(*data, weights=weights, **self.static, **(self.real | real))
 
     def answers(self, model, x):
@@ -49,4 +52,24 @@ METHODS = {
     "factor": Method(factor, _FACTORS | {"rotation": "oblimin"}, {"tol": 1e-10}, (60, 12)),
     "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {"tol": 1e-9}, (20, 130)),
     "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {"tol": 1e-10}, (60, 12)),
+}
+
+
+Redundancy = examples_of("docs/contributing.md")["Redundancy"]
+
+
+def _by_default(cls):
+    """The row of a registered method, from the job that its estimator would run."""
+    target = cls._method.target
+    classes = np.arange(3) if target == "classes" else None
+    schema = Schema(5, None, classes, np.dtype(float), int(target == "numbers"))
+    static, real = programs.split(cls()._job(40, schema, None).settings)
+    return Method(cls._method.core, dict(static), real)
+
+
+_LISTED = [method.module for method in METHODS.values()]
+METHODS |= {
+    name: _by_default(cls)
+    for name, cls in ESTIMATORS.items()
+    if cls._method.statistic and cls._method.core not in _LISTED
 }

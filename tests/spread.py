@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
-from jdimred._runtime import calls
+from jdimred._runtime import programs
 from jdimred.core._solvers import kernel_width
 from tests.helpers import close, labelled
 
@@ -35,7 +35,7 @@ def same_where_held(found, expected):
 
 def crossings(action):
     """The shapes that the collectives of the programs behind ``action`` move."""
-    texts, original = [], calls._program
+    texts, original = [], programs._program
 
     def recording(*key):
         def run(*arguments):
@@ -46,7 +46,7 @@ def crossings(action):
         return run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls, "_program", recording)
+        patch.setattr(programs, "_program", recording)
         action()
     moves = re.findall(r"= (.*?) (all-\w+|collective-\w+|reduce-scatter)[\w-]*\(", "".join(texts))
     return {kind for _, kind in moves}, {
@@ -100,7 +100,7 @@ def check_one_process():
     for spec in (("rows", "columns"), ()):
         close(PCA(2).fit_transform(placed(x[:, :4], grid, *spec)), PCA(2).fit_transform(x[:, :4]))
 
-    used, original = set(), calls.call
+    used, original = set(), programs.call
 
     def noting(*arguments, **keywords):
         result = original(*arguments, **keywords)
@@ -108,7 +108,7 @@ def check_one_process():
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls, "call", noting)
+        patch.setattr(programs, "call", noting)
         means = Batched(StandardScaler()).fit(np.tile(x, (2000, 1, 1))).mean_
     assert len(used) == 4
     close(means[-1], x.mean(axis=0))

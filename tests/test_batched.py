@@ -9,7 +9,6 @@ from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
-from jdimred._runtime.tables import host_rows
 from tests.helpers import close, labelled
 
 ESTIMATORS = {
@@ -131,8 +130,8 @@ def test_wide_and_tall_members_together(rng):
     close(batch.covariance_, [LDA().fit(x, y).covariance_ for x, y in zip(xs, ys, strict=True)])
 
 
-def test_members_large_enough_to_be_read_in_windows(rng, monkeypatch):
-    monkeypatch.setattr(host_rows, "_WINDOW_BYTES", 1)
+def test_members_large_enough_to_be_read_in_windows(rng, tuned):
+    tuned(window_bytes=1)
     xs, ys = datasets(rng, [700, 600], 9)
     z = Batched(LDA()).fit_transform(xs, ys)
     close(z[1], LDA().fit_transform(xs[1], ys[1]))

@@ -4,8 +4,7 @@ import pytest
 
 from benchmarks.data import questionnaires
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, bootstrap
-from jdimred.estimators._support.problem import Problem
-from jdimred.experiments._replicates import refits
+from jdimred.experiments._bootstrap import refits
 from tests.helpers import close, labelled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Heywood")
@@ -51,10 +50,10 @@ def test_factor_intervals_cover_at_their_rate(rng):
 def test_replicates_equal_fits_to_the_resampled_rows(estimator, rng):
     x, y = labelled(rng, 64, 4)
     x[0, 0] = 1e12
-    problem = Problem.of(estimator, x, y, None, None)
     counts = rng.integers(0, 3, (8, 64))
     assert 0 < np.count_nonzero(counts[:, 0]) < 8
-    values, _ = refits(estimator, estimator._job(64, 4, problem.n_classes), problem, counts)
+    data, schema = estimator._dataset(x, y, None)
+    values, _ = refits(estimator._job(64, schema, 1), data, counts)
     for own, shares in zip(counts, values["explained_variance_ratio"], strict=True):
         close(shares, estimator.fit(x.repeat(own, 0), y.repeat(own)).explained_variance_ratio_)
 

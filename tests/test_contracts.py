@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdimred.core import FATAL, Status, factor, gda, lda, moments, pca, scaler, svd
+from jdimred._numerics.models import FATAL, Status
+from jdimred.core import factor, gda, lda, moments, pca, scaler, svd
 from tests.helpers import ROOT, close, close_trees, labelled, with_spectrum
 from tests.methods import METHODS, Method
 
@@ -190,7 +191,7 @@ def test_merging_survives_an_outlier_and_an_empty_part(rng):
     x[0, 0] = 999999999
     empty = moments.fit(x[:30], weights=np.zeros(30))
     merged = moments.merge(moments.merge(empty, moments.fit(x[:30])), moments.fit(x[30:]))
-    np.testing.assert_allclose(merged.spread(60), x.std(0, dtype=float), rtol=1e-5)
+    np.testing.assert_allclose(merged.std(60), x.std(0, dtype=float), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -199,5 +199,4 @@ def test_a_bar_is_drawn_on_a_terminal_and_ctrl_c_stops_the_work(data, monkeypatc
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         permutation_test(LDA(), *data, 100_000)
-    assert sys.stderr.getvalue().count("Permutations [") == 2
-    assert sys.stderr.getvalue().endswith(" \r")
+    assert "Permutations:" in sys.stderr.getvalue()

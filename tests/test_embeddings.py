@@ -12,9 +12,9 @@ from sklearn.base import clone
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.utils.estimator_checks import check_estimator
 
+import jdimred.core
 from jdimred import TSNE, UMAP, Batched
-from jdimred._numerics import hardware
-from jdimred._runtime import progress, stages
+from jdimred._runtime import driver, progress
 from tests.helpers import close
 from tests.test_lowering import faults
 
@@ -162,7 +162,7 @@ def test_an_interrupt_ends_the_fit_and_leaves_the_estimator_as_it_was(estimator,
                 raise KeyboardInterrupt
             yield item
 
-    monkeypatch.setattr(stages, "tracked", interrupted)
+    monkeypatch.setattr(driver, "tracked", interrupted)
     with pytest.raises(KeyboardInterrupt):
         estimator.fit(x[::-1])
     assert np.array_equal(estimator.embedding_, z)
@@ -177,13 +177,11 @@ def test_a_new_real_setting_seed_or_row_count_compiles_nothing(estimator, compil
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowering_for_accelerators(estimator, platform, monkeypatch):
-    monkeypatch.setattr(hardware, "platform", lambda: platform.replace("cuda", "gpu"))
-    core = estimator._core
+def test_lowering_for_accelerators(estimator, platform, tuned):
+    tuned(platform=platform.replace("cuda", "gpu"))
+    core = getattr(jdimred.core, type(estimator).__name__.lower())
 
     def everything(x):
         return core.transform(core.fit(x), x[:10])
 
     assert not faults(everything, platform, jax.ShapeDtypeStruct((20_001, 7), np.float32))
-    for function in (core.fit, core.fit_neighbours, core.neighbours.fit, core.transform):
-        function.clear_cache()

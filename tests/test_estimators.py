@@ -17,8 +17,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
-from jdimred._numerics import hardware
-from jdimred._runtime import calls
+from jdimred._numerics.tuning import current
+from jdimred._runtime import programs
 from tests.helpers import close, labelled
 
 ESTIMATORS = {
@@ -83,7 +83,7 @@ def test_jax_in_gives_jax_out_and_pickles(estimator, data, dtype):
 
 def test_a_gpu_tensor_enters_by_dlpack(data):
     torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available() or hardware.on_cpu():
+    if not torch.cuda.is_available() or current().on_host:
         pytest.skip("needs a GPU")
     x, y = (torch.as_tensor(part, device="cuda") for part in data)
     z = LDA().fit(x, y).transform(x)
@@ -203,7 +203,7 @@ def test_200_row_counts_compile_at_most_25_programs(model, sizes, rng, compilati
 
 
 def test_old_programs_are_freed(monkeypatch, rng):
-    monkeypatch.setattr(calls, "_program", lru_cache(2)(calls._program.__wrapped__))
+    monkeypatch.setattr(programs, "_program", lru_cache(2)(programs._program.__wrapped__))
     live = []
     for n_features in range(31, 37):
         StandardScaler().fit(rng.standard_normal((9, n_features)))
@@ -220,12 +220,12 @@ def test_threads_in_mixed_precisions(data):
     assert all(np.array_equal(a, b) for a, b in zip(found, expected, strict=True))
 
 
-def test_a_device_without_float64_centres_on_the_host(estimator, data, monkeypatch):
+def test_a_device_without_float64_centres_on_the_host(estimator, data, tuned):
     offset = 0 if isinstance(estimator, TruncatedSVD) else 1e9
     x, y = data[0] + offset, data[1]
     expected = estimator.fit_transform(x, y)
     restored = getattr(estimator, "inverse_transform", np.copy)(expected)
-    monkeypatch.setattr(hardware, "has_float64", lambda: False)
+    tuned(has_float64=False)
     z = estimator.fit_transform(x, y)
     assert z.dtype == np.float64
     assert not np.allclose(z, expected, rtol=0, atol=1e-12)

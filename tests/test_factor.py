@@ -11,8 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks.data import classes, questionnaires
 from jdimred import Batched, FactorAnalysis
-from jdimred._runtime.tables import host_rows
-from jdimred.core import Status, factor
+from jdimred._numerics.models import Status
+from jdimred.core import factor
 from tests.helpers import close, frame, reference, values
 
 SIZES = {"harman74": 145, "bfi": 2436, "iris": 150}
@@ -196,10 +196,10 @@ def test_a_row_with_gaps_is_scored_from_the_cells_it_has(x):
 
 
 @pytest.mark.parametrize("missing", [None, "pairwise"])
-def test_a_table_read_in_windows(missing, monkeypatch, x):
+def test_a_table_read_in_windows(missing, tuned, x):
     x[::7, 2] = np.nan if missing else 0
     expected = FactorAnalysis(2, missing=missing).fit(x).loadings_
-    monkeypatch.setattr(host_rows, "_WINDOW_BYTES", 1)
+    tuned(window_bytes=1)
     close(FactorAnalysis(2, missing=missing).fit(x).loadings_, expected, 1e-7)
 
 

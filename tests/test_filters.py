@@ -8,12 +8,12 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 from sklearn.preprocessing import minmax_scale, scale
 
-from jdimred.estimators._support import inputs
-from jdimred.estimators.selection import (
+from jdimred import (
     SelectKBest,
     VarianceThreshold,
     VIFSelector,
 )
+from jdimred.estimators import _inputs as inputs
 from tests.helpers import close, labelled
 
 UNITS = np.logspace(-20, 20, 5)
@@ -37,7 +37,7 @@ def test_variances(data):
 
 
 def test_gaps_and_sparse_tables(data, monkeypatch):
-    monkeypatch.setattr(inputs, "_MOST_CELLS_MADE_DENSE", 0)
+    monkeypatch.setattr(inputs, "_MAX_CELLS_MADE_DENSE", 0)
     x = np.where(data[0] > 3, data[0], 0)
     for y, peer in ((data[1], peers.f_classif), (data[0].sum(axis=1), peers.f_regression)):
         close(SelectKBest(k=2).fit(sparse.csr_array(x), y).scores_, peer(x, y)[0])

@@ -11,8 +11,9 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from jdimred import ForestSelector
-from jdimred._runtime import calls
-from jdimred.core import Status, forest, selection
+from jdimred._numerics.models import Status
+from jdimred._runtime import programs
+from jdimred.core import forest, selection
 from jdimred.core.forest import _bins, _grow, _lists, _out_of_bag
 from tests.helpers import close
 
@@ -100,8 +101,8 @@ def test_one_tree_is_scikit_learns(n_classes, rng):
 
     def fit(y, max_depth):
         given = {"key": KEY, "weights": weights, "max_depth": max_depth}
-        return calls.call(
-            forest.fit, x, y, settings=settings | {"n_classes": n_classes}, effort=0, **given
+        return programs.call(
+            forest.fit, x, y, settings=settings | {"n_classes": n_classes}, opt_level=0, **given
         )
 
     peer = (DecisionTreeClassifier if n_classes else DecisionTreeRegressor)(max_depth=3)
@@ -126,7 +127,7 @@ def test_detours_give_the_importances_of_whole_descents(x):
         trials = _out_of_bag.pair(table, seeds, times == 0, 0)
         return table, trees, trials, _out_of_bag.measure(table, trees, seeds, times == 0, 2, True)
 
-    found = jax.tree.map(np.asarray, calls.call(grown, x, y, np.uint32([5, 6, 7]), effort=0))
+    found = jax.tree.map(np.asarray, programs.call(grown, x, y, np.uint32([5, 6, 7]), opt_level=0))
     table, trees, (trials, count), (votes, rises) = found
     tree, row, donor, weight = (part[:count] for part in trials)
     assert abs(count / 3000 - np.exp(-1)) < 0.02
@@ -169,7 +170,9 @@ def test_the_core_under_vmap_agrees_with_the_selector(x):
     x = x.astype(np.float32)
     y, key = (x[:, 3] > x[:, 4]).astype(np.int32), np.random.RandomState(0).randint(1 << 32, size=2)
     fit = partial(selection.embedded.fit, key=key.astype(np.uint32), n_classes=2)
-    models = calls.call(fit, np.stack([x * np.nan, x]), np.stack([y, y]), stacked=True, effort=0)
+    models = programs.call(
+        fit, np.stack([x * np.nan, x]), np.stack([y, y]), stacked=True, opt_level=0
+    )
     assert models.status.tolist() == [Status.NON_FINITE, 0]
     assert np.argwhere(models.support).tolist() == [[1, 3], [1, 4]]
     # Two programs may round a tie between splits differently, which changes a tree or two.

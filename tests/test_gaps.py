@@ -31,7 +31,7 @@ def test_the_scaler_skips_nan(n_rows, rng):
 @pytest.mark.parametrize("estimator", [StandardScaler(), PCA(2, missing="em")], ids=str)
 def test_an_empty_column_and_infinity_are_named(estimator, rng):
     frame = pd.DataFrame(with_gaps(rng, labelled(rng)[0]), columns=list("abcde"))
-    with pytest.raises(ValueError, match="only gaps in column 'c'"):
+    with pytest.raises(ValueError, match="only missing values in column 'c'"):
         estimator.fit(frame.assign(c=np.nan))
     estimator.fit(frame)
     frame.iloc[4, 1] = np.inf

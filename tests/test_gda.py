@@ -110,7 +110,7 @@ def test_every_row_as_a_landmark_gives_the_exact_fit(rng, x64):
 
 
 def test_landmarks_are_chosen_by_themselves_for_many_rows():
-    x, y = make_circles(kernels.MOST_EXACT_ROWS + 1, noise=0.05, factor=0.5, random_state=0)
+    x, y = make_circles(kernels.MAX_EXACT_ROWS + 1, noise=0.05, factor=0.5, random_state=0)
     model = GDA().fit(x.astype(np.float32), y)
     assert model.model_.basis.shape == (kernels.DEFAULT_LANDMARKS, 2)
     assert model.score(x[:500], y[:500]) == 1

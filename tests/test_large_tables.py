@@ -18,18 +18,14 @@ from jdimred import (
     StandardScaler,
     TruncatedSVD,
 )
-from jdimred._numerics import hardware
-from jdimred._runtime.tables import blas_rows, blocks, host_rows
+from jdimred._tables import host, placement
 from tests.helpers import close, labelled
 
 
-def read_in_parts(monkeypatch, by_blas):
-    monkeypatch.setattr(host_rows, "_WINDOW_BYTES", 1)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
-    monkeypatch.setattr(blocks, "_LEAST_BYTES_FOR_LANES", 4096)
-    monkeypatch.setattr(blas_rows, "_LEAST_CELLS", 0)
-    if not by_blas:
-        monkeypatch.setattr(blas_rows, "_suits", lambda x: False)
+def read_in_parts(tuned, by_blas):
+    tuned(
+        window_bytes=1, block_bytes=4096, bytes_per_worker=4096, min_blas_cells=0, use_blas=by_blas
+    )
 
 
 @pytest.fixture(params=["blas", "windows"])
@@ -39,8 +35,8 @@ def by_blas(request):
 
 
 @pytest.fixture
-def small_windows(monkeypatch, by_blas):
-    read_in_parts(monkeypatch, by_blas)
+def small_windows(tuned, by_blas):
+    read_in_parts(tuned, by_blas)
 
 
 @pytest.mark.parametrize(
@@ -56,13 +52,13 @@ def small_windows(monkeypatch, by_blas):
     ],
     ids=str,
 )
-def test_windows_equal_the_whole(estimator, rng, monkeypatch, by_blas):
+def test_windows_equal_the_whole(estimator, rng, tuned, by_blas):
     x, y = labelled(rng, 700, 9)
     weights = rng.integers(0, 3, 700)
     gappy = np.where(weights[:, None] == 0, np.nan, x)
     expected = clone(estimator).fit(gappy, y, weights).transform(x)
-    read_in_parts(monkeypatch, by_blas)
-    assert host_rows.is_large(x)
+    read_in_parts(tuned, by_blas)
+    assert placement.is_large(x)
     close(clone(estimator).fit(gappy, y, weights).transform(x), expected, 1e-8)
 
 
@@ -71,12 +67,12 @@ def test_windows_equal_the_whole(estimator, rng, monkeypatch, by_blas):
     [PCA(3, standardize=True), TruncatedSVD(3), GDA(), KernelPCA(3, kernel="poly"), LDA()],
     ids=str,
 )
-def test_blocks_of_a_wide_table_equal_the_whole(estimator, rng, monkeypatch):
+def test_blocks_of_a_wide_table_equal_the_whole(estimator, rng, tuned):
     x, y = labelled(rng, 50, 300)
     weights = rng.integers(0, 3, 50)
     gappy = np.where(weights[:, None] == 0, np.nan, x)
     expected = clone(estimator).fit(gappy, y, weights).transform(x)
-    read_in_parts(monkeypatch, by_blas=True)
+    read_in_parts(tuned, by_blas=True)
     for table in (gappy, np.asfortranarray(gappy)):
         close(clone(estimator).fit(table, y, weights).transform(x), expected, 1e-8)
 
@@ -136,7 +132,7 @@ def _offset_by(cells):
     ],
 )
 def test_any_layout_in_memory(layout, keep, rng, monkeypatch):
-    monkeypatch.setattr(hardware, "spare_memory", lambda: keep)
+    monkeypatch.setattr(host, "_spare_memory", lambda: keep)
     x = rng.integers(100, size=(1000, 9)).astype(np.float32)
     close(StandardScaler().fit_transform(layout(x)), (x - x.mean(0)) / x.std(0), 1e-5)
 
@@ -163,10 +159,10 @@ def test_a_memory_map_is_not_copied(rng, tmp_path):
     close(model.mean_, x.mean(0, dtype=float), 1e-3)
 
 
-def test_tiles_of_a_device_array_equal_the_whole(rng, monkeypatch):
+def test_tiles_of_a_device_array_equal_the_whole(rng, tuned):
     x, y = labelled(rng, 1001, 7)
     expected = LDA().fit(x, y).predict_proba(x)
-    monkeypatch.setattr(hardware, "tile_rows", lambda width, itemsize: 256)
+    tuned(max_tile_rows=256)
     on_device = jnp.asarray(x)
     close(LDA().fit(on_device, y).predict_proba(on_device), expected, 1e-4)
 
@@ -184,7 +180,7 @@ def test_results_on_the_host_are_those_of_the_core(order, offset, rng):
         FactorAnalysis(2, rotation="promax"),
         LDA(1),
     ):
-        model, core = estimator.fit(x, y).model_, estimator._core
+        model, core = estimator.fit(x, y).model_, estimator._method.core
         close(estimator.transform(x), core.transform(model, x), 1e-5)
     assert np.array_equal(estimator.predict(x), core.predict(model, x))
     x[19_000, 7] = np.inf
@@ -196,5 +192,5 @@ def test_results_on_the_host_are_those_of_the_core(order, offset, rng):
 def test_kernels_on_the_host_are_those_of_the_core(rng):
     x, y = labelled(rng, 600, 300)
     estimator = GDA().fit(x[:100], y[:100])
-    close(estimator.transform(x), estimator._core.transform(estimator.model_, x), 1e-9)
-    assert np.array_equal(estimator.predict(x), estimator._core.predict(estimator.model_, x))
+    close(estimator.transform(x), estimator._method.core.transform(estimator.model_, x), 1e-9)
+    assert np.array_equal(estimator.predict(x), estimator._method.core.predict(estimator.model_, x))

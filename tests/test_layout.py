@@ -7,7 +7,17 @@ import pytest
 
 from tests.helpers import ROOT
 
-ORDER = ["_numerics", "core", "_runtime", "estimators", "experiments", "io", "plot", "cli"]
+ORDER = [
+    "_numerics",
+    "core",
+    "_tables",
+    "_runtime",
+    "estimators",
+    "experiments",
+    "io",
+    "plot",
+    "cli",
+]
 
 
 def imported(folder):

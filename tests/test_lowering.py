@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jdimred import core
-from jdimred._numerics import hardware
+from jdimred._numerics.tuning import tuning
 from tests.helpers import ROOT
 from tests.methods import METHODS, Method
 
@@ -32,7 +32,7 @@ _LARGE = {
 
 
 def miscompiled(text):
-    """Sums over the product of two broadcast arrays. See `products.times_each`."""
+    """Sums over the product of two broadcast arrays. See `times_each`."""
     found, kinds = [], {}
     for name, operation, rest in re.findall(r"(%\w+) = (?:stablehlo\.)?(\w+)(.*)", text):
         operands = [kinds.get(operand) for operand in re.findall(r"%\w+", rest)]
@@ -68,16 +68,13 @@ def faults(function, platform, *arguments):
 @pytest.fixture(scope="module", params=["cuda", "tpu"])
 def platform(request):
     """Trace as on that device, whose block sizes and solvers differ from a CPU's."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "platform", lambda: request.param.replace("cuda", "gpu"))
-        jax.clear_caches()
+    with tuning(platform=request.param.replace("cuda", "gpu")):
         yield request.param
-    jax.clear_caches()
 
 
 def compiled_functions(module):
     """Those that the module offers as its own, wherever in its package they are written."""
-    homes = (module.__name__, "jdimred.core._bayes")
+    homes = (module.fit.__module__, "jdimred.core._bayes")
     return {
         name: function
         for name, function in vars(module).items()
@@ -95,6 +92,7 @@ def everything(method, x, y, weights):
     results = {"fit": model}
     for name, function in compiled_functions(method.module).items():
         settings = {"n_components": 2} if method.module is core.factor else {}
+        settings |= {"n_targets": 1} if "n_targets" in method.static else {}
         if name == "fit_moments":
             summary = core.moments.fit(x, y, n_classes=3)
             results[name] = function(core.moments.merge(summary, summary), **settings)
@@ -113,8 +111,8 @@ def shapes_for(method):
 def test_every_documented_function_is_covered():
     covered = {}
     for method in METHODS.values():
-        name = method.module.__name__.rpartition(".")[2]
-        if name not in covered:
+        package, _, name = method.module.fit.__module__.rpartition(".")
+        if package == "jdimred.core" and name not in covered:
             covered[name] = set(jax.eval_shape(partial(everything, method), *shapes_for(method)))
     counts = {"scaler": 5, "pca": 10, "svd": 4, "kernel_pca": 2, "lda": 13, "gda": 6, "factor": 11}
     assert {name: len(functions) for name, functions in covered.items()} == counts
@@ -125,7 +123,7 @@ def test_every_documented_function_is_covered():
 
 
 def test_a_fault_planted_in_a_package_is_found(platform, monkeypatch):
-    monkeypatch.setattr("jdimred.core.pca._apply.inner", lambda a, b: a @ b.T)
+    monkeypatch.setattr("jdimred.core.pca.inner", lambda a, b: a @ b.T)
     # A shape of its own, so that no other test's trace is used, and none uses this one.
     method = Method(core.pca, {"n_components": 2}, shape=(17, 6))
     assert faults(partial(everything, method), platform, *shapes_for(method))

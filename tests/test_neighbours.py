@@ -9,10 +9,11 @@ from scipy.spatial.distance import cdist
 from sklearn import manifold
 
 from jdimred import neighbor_recall, trustworthiness
-from jdimred._numerics import hardware, indexing
-from jdimred._numerics.stages import TRACED
-from jdimred._runtime.stages import HostStages
-from jdimred.core import Status, neighbours
+from jdimred._numerics import indexing
+from jdimred._numerics.models import Status
+from jdimred._runtime import programs
+from jdimred._runtime.driver import in_stages, map_opt_level
+from jdimred.core import neighbours
 from jdimred.core._embedding import graph as graphs
 from tests.helpers import close
 
@@ -22,7 +23,8 @@ K = 10
 def search(x, metric="euclidean", mask=None):
     mask = np.ones(len(x), bool) if mask is None else mask
     settings = {"n_neighbors": K, "metric": metric, "mask": mask}
-    found = HostStages(len(x)).fit(neighbours.fit, x.astype(np.float32), **settings)
+    with in_stages(map_opt_level(len(x))):
+        found = neighbours.fit(x.astype(np.float32), **settings)
     return jax.tree.map(np.asarray, found)
 
 
@@ -70,7 +72,7 @@ def test_repeated_and_masked_rows_are_no_neighbours(x):
     x[160, 0] = 0.0
     found = search(x, mask=np.arange(200) > 0)
     assert found.status == 0
-    assert found.twins.tolist() == [-1, *range(1, 150), *range(50, 100)]
+    assert found.duplicate_of.tolist() == [-1, *range(1, 150), *range(50, 100)]
     assert (found.indices[150:] == -1).all()
     close(found.distances[1:150], true_distances(x[1:150]), 1e-5)
     assert search(x).status == Status.NON_FINITE
@@ -116,8 +118,8 @@ def as_matrix(graph):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_the_graph_is_the_sum_of_both_directions_despite_a_hub(rng, monkeypatch, platform):
-    monkeypatch.setattr(hardware, "platform", lambda: platform)
+def test_the_graph_is_the_sum_of_both_directions_despite_a_hub(rng, tuned, platform):
+    tuned(platform=platform)
     n_rows = 900
     indices = np.stack([(row + 1 + rng.permutation(30)[:6]) % n_rows for row in range(n_rows)])
     indices[::2] = (2 * np.arange(0, n_rows, 2)[:, None] - indices[::2]) % n_rows
@@ -125,11 +127,11 @@ def test_the_graph_is_the_sum_of_both_directions_despite_a_hub(rng, monkeypatch,
     weights = np.where(indices < 0, 0, rng.uniform(0.1, 1, indices.shape)).astype(np.float32)
 
     def build(indices, weights):
-        returned = graphs.returned(TRACED, indices, weights)
+        returned = graphs.returned(indices, weights)
         graph = graphs.join(indices, weights + jnp.maximum(returned, 0), returned >= 0)
         return graph, graphs.draws(graph, 64, jnp.uint32(1))
 
-    graph, draws = jax.tree.map(np.asarray, HostStages(0).call(build, indices, weights))
+    graph, draws = jax.tree.map(np.asarray, programs.call(build, indices, weights))
     directed = np.zeros((n_rows, n_rows + 1))
     np.put_along_axis(directed, indices, weights, 1)
     expected = directed[:, :-1] + directed[:, :-1].T
@@ -140,8 +142,8 @@ def test_the_graph_is_the_sum_of_both_directions_despite_a_hub(rng, monkeypatch,
     assert not counts[expected == 0].any()
 
 
-def test_sums_in_integers_match_those_in_floats(rng, monkeypatch):
-    monkeypatch.setattr(hardware, "platform", lambda: "gpu")
+def test_sums_in_integers_match_those_in_floats(rng, tuned):
+    tuned(platform="gpu")
     indices, values = rng.integers(6, size=50_000), rng.normal(3, 1, 50_000).astype(np.float32)
     found = jax.jit(indexing.sum_by, static_argnums=2)(indices, values, 5)
     close(found, np.bincount(indices, values)[:5], 1e-6)

@@ -3,7 +3,7 @@ import pytest
 from sklearn import decomposition
 
 from jdimred import PCA
-from jdimred._numerics.eigen import krylov
+from jdimred._numerics import krylov
 from tests.helpers import close, labelled, signed_like, with_spectrum
 
 SOLVERS = ["covariance_eigh", "gram", "krylov", "full"]
@@ -52,7 +52,7 @@ def test_krylov_finds_an_axis_that_its_sample_does_not_show(rng):
 
 
 def test_krylov_that_does_not_converge_gives_way_to_a_direct_solver(monkeypatch, rng):
-    monkeypatch.setattr(krylov, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(krylov, "_MAX_ROUNDS", 1)
     variances = 1 / np.arange(1, 31)
     x, _ = with_spectrum(rng, 100, 37, variances)
     close(PCA(2, svd_solver="krylov").fit(x).explained_variance_, variances[:2])

@@ -15,7 +15,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from jdimred import GDA, LDA, PCA, Batched
-from jdimred._runtime import threads
+from jdimred._tables import threads
 from jdimred.core import lda, moments
 from jdimred.io import tables
 from tests.helpers import ROOT, close

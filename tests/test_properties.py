@@ -1,14 +1,15 @@
 """What must hold for any table. Shapes share one bucket, so that examples do not compile."""
 
+import gc
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
 from sklearn.base import clone
 from sklearn.preprocessing import FunctionTransformer
@@ -16,7 +17,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import jdimred
 from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
-from jdimred._runtime import calls, threads
+from jdimred._runtime import programs
+from jdimred._tables import threads
 from tests.helpers import close, labelled, signed_like, with_spectrum
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -210,13 +212,17 @@ def test_one_thread_may_end_the_blas_limit_that_another_began():
         assert counts() == usual
 
 
-def test_programs_of_fits_in_windows_are_released(rng, monkeypatch):
-    backend = jax.devices()[0].client
-    jax.clear_caches()
-    monkeypatch.setattr(calls, "_MOST_EXECUTABLES", 5)
-    monkeypatch.setattr(calls, "_unreleasable", len(backend.live_executables()))
-    counts = []
+def test_programs_of_fits_in_stages_are_released_and_the_users_are_kept(
+    rng, monkeypatch, compilations
+):
+    monkeypatch.setattr(programs, "_program", lru_cache(4)(programs._program.__wrapped__))
+    users, counts = jax.jit(lambda x: x + 1), []
+    users(1.0)
     for width in (2, 3, 4):
         StandardScaler().fit(rng.random((300_000, width)))
-        counts.append(len(backend.live_executables()))
+        gc.collect()
+        counts.append(len(jax.devices()[0].client.live_executables()))
     assert counts[2] <= counts[0]
+    compilations.clear()
+    users(2.0)
+    assert not compilations

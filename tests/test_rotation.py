@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from scipy.linalg import expm
 
-from jdimred.core import Status, rotation
+from jdimred._numerics.models import Status
+from jdimred.core import rotation
 from tests.helpers import close, reference, values
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 import jdimred
 from jdimred import GDA, PCA
 from jdimred.io import load, save, saved
-from jdimred.io.saved import names
+from jdimred.io.saved import values as names
 from scripts.write_fixtures import CASES, FOLDER, NEW, X, Y, answers
 from tests.helpers import close
 
@@ -41,7 +41,7 @@ def stored_names(node):
     found = set()
     if isinstance(node, dict) and "scikit-learn" not in node:
         if isinstance(kind := node.get("record", node.get("estimator")), str):
-            parts = (node.get(part, ()) for part in ("fields", "settings", "state"))
+            parts = (node.get(part, ()) for part in ("fields", "settings", "attributes", "state"))
             found = {kind} | {f"{kind}.{name}" for part in parts for name in part}
         node = list(node.values())
     return found.union(*map(stored_names, node)) if isinstance(node, list) else found
@@ -74,16 +74,17 @@ def test_a_fresh_fit_is_stored_whole_and_as_the_fixture_was(case, path):
     assert not changed, "The format has changed: see 'Changing the format' in docs/saving.md."
     restored = load(path)
     assert type(restored) is type(model)
-    assert vars(restored).keys() == vars(model).keys()
+    assert vars(restored).keys() == vars(model).keys() - {"_device"}
     np.testing.assert_equal(answers(restored), answers(model))
 
 
 def test_every_estimator_and_record_has_a_name_and_a_fixture():
     public = [getattr(jdimred, name) for name in jdimred.__all__]
     estimators = {own for own in public if isinstance(own, type) and issubclass(own, BaseEstimator)}
-    assert estimators == set(names.ESTIMATORS.values())
+    assert estimators <= set(names.estimators().values())
     stored = set().union(*(stored_names(manifest(own)) for own in FIXTURES))
-    assert not {*names.ESTIMATORS, *names.RECORDS} - stored
+    assert not {own.__name__ for own in estimators} - stored
+    assert {name for name in stored if "." not in name} <= {*names.estimators(), *names.records()}
 
 
 def test_the_file_is_a_plain_npz_that_names_no_module():

@@ -12,17 +12,17 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from jdimred import LDA, Batched
-from jdimred._numerics import hardware
-from jdimred.core import forest, selection
-from jdimred.estimators.selection import (
+from jdimred import (
+    LDA,
     RFE,
+    Batched,
     ForestSelector,
     SelectKBest,
     SequentialFeatureSelector,
     VarianceThreshold,
     VIFSelector,
 )
+from jdimred.core import forest, selection
 from tests.helpers import close, labelled
 from tests.test_lowering import faults
 
@@ -134,7 +134,7 @@ def test_bad_input_gets_a_clear_error(call, message, data):
 
 
 @pytest.mark.parametrize(("platform", "n_classes"), [("cuda", 3), ("tpu", None)])
-def test_the_core_lowers_for_accelerators(platform, n_classes, monkeypatch):
+def test_the_core_lowers_for_accelerators(platform, n_classes, tuned):
     def functions(x, y, key):
         search = {"n_folds": 2, "n_features_to_select": 2}
         grown = forest.fit(x, y, key=key, n_classes=n_classes)
@@ -148,7 +148,6 @@ def test_the_core_lowers_for_accelerators(platform, n_classes, monkeypatch):
         ]
         return models, selection.transform(models[0], x), grown, forest.predict(grown, x)
 
-    monkeypatch.setattr(hardware, "platform", lambda: platform.replace("cuda", "gpu"))
+    tuned(platform=platform.replace("cuda", "gpu"))
     shapes = ((33, 6), np.float32), ((33,), np.int32), ((2,), np.uint32)
     assert not faults(functions, platform, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    jax.clear_caches()

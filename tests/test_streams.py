@@ -6,8 +6,8 @@ import pytest
 from sklearn.base import clone
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, KernelPCA, StandardScaler
-from jdimred._runtime import memory
-from jdimred.estimators._support.streams import single
+from jdimred._runtime import method
+from jdimred.estimators import _streams
 from tests.helpers import close, labelled
 
 ESTIMATORS = {"scaler": StandardScaler(), "pca": PCA(), "lda": LDA(), "factor": FactorAnalysis()}
@@ -98,7 +98,7 @@ def test_the_scaler_streams_gaps(data):
     x = data[0].copy()
     x[:30, 1] = x[5, 2] = np.nan
     scaler = StandardScaler().partial_fit(x[:30])
-    with pytest.raises(ValueError, match="only gaps in column 1"):
+    with pytest.raises(ValueError, match="only missing values in column 1"):
         scaler.transform(x)
     close(scaler.partial_fit(x[30:]).scale_, np.nanstd(x, axis=0), 1e-9)
 
@@ -130,8 +130,8 @@ def test_a_truncated_fit_cannot_go_on(data):
 def test_very_many_rows_stream_by_themselves(estimator, data, monkeypatch, tmp_path):
     x, y = data
     expected = clone(estimator).fit_transform(x, y)
-    monkeypatch.setattr(single, "_MOST_ROWS_AT_ONCE", 50)
-    monkeypatch.setattr(single, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(_streams, "_MAX_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(_streams, "_CHUNK_ROWS", 16)
     np.save(tmp_path / "x.npy", x)
     close(estimator.fit_transform(np.load(tmp_path / "x.npy", mmap_mode="r"), y), expected, 1e-7)
     x[35, 0] = np.inf
@@ -157,7 +157,7 @@ def test_what_cannot_fit_is_refused_with_its_size(estimator, shape, advice):
 
 
 def test_batches_and_streams_are_refused_too(monkeypatch, data):
-    monkeypatch.setattr(memory, "capacity", lambda: 100)
+    monkeypatch.setattr(method, "capacity", lambda: 100)
     for attempt in (PCA().partial_fit, lambda x: Batched(PCA()).fit([x, x])):
         with pytest.raises(MemoryError, match="5 x 5"):
             attempt(data[0])
@@ -165,6 +165,6 @@ def test_batches_and_streams_are_refused_too(monkeypatch, data):
 
 def test_a_refit_that_does_not_fit_in_memory_is_said(monkeypatch, rng):
     x = (rng.standard_normal((60, 5)) * [1, 1, 1, 1, 1e-4]).astype("f4")
-    monkeypatch.setattr(memory, "capacity", lambda: 600)
+    monkeypatch.setattr(method, "capacity", lambda: 600)
     with pytest.warns(UserWarning, match="does not fit in memory"):
         PCA().fit(x)

@@ -189,7 +189,7 @@ def test_a_file_that_is_not_what_its_name_says(name, read):
 def test_a_gap_is_filled_with_the_mean_of_the_others(gap, read):
     data = tables.prepare(read(f"a,b\n1,5\n{gap},7\n4,6\n"))
     assert data.features["a"].tolist() == [1, 2.5, 4]
-    assert data.steps == {"Gaps filled with the mean": ["a (1)"]}
+    assert data.steps == {"Missing values filled with the mean": ["a (1)"]}
 
 
 def test_columns_that_are_not_measurements_are_set_aside(read, rng):

@@ -9,7 +9,8 @@ from scipy.special import softmax, xlogy
 from sklearn.datasets import load_digits
 
 from jdimred import TSNE, neighbor_recall
-from jdimred.core import Status, neighbours, tsne
+from jdimred._numerics.models import Status
+from jdimred.core import neighbours, tsne
 from jdimred.core._embedding import field
 from tests.helpers import close
 from tests.test_embeddings import agreement, blobs

@@ -10,8 +10,9 @@ from scipy.stats import spearmanr
 from sklearn.datasets import load_digits, make_swiss_roll
 
 from jdimred import UMAP, Batched, neighbor_recall
-from jdimred._runtime import stages, threads
-from jdimred.core._embedding import membership
+from jdimred._runtime import driver
+from jdimred._tables import threads
+from jdimred.core._embedding.forces import fitted_curve
 from tests.helpers import close
 from tests.test_embeddings import agreement, blobs
 
@@ -61,7 +62,7 @@ def test_the_curve_is_the_least_squares_one(min_dist, spread):
     d = np.linspace(0, 3 * spread, 300)[1:]
     target = np.exp(-np.maximum(d - min_dist, 0) / spread)
     expected = curve_fit(lambda d, a, b: 1 / (1 + a * d ** (2 * b)), d, target, (spread**-2, 1))[0]
-    found = jax.jit(membership.fitted)(np.float32(min_dist), np.float32(spread))
+    found = jax.jit(fitted_curve)(np.float32(min_dist), np.float32(spread))
     np.testing.assert_allclose(found[:2], expected, rtol=1e-3)
 
 
@@ -121,7 +122,7 @@ def test_more_components_than_columns():
 def test_digits_as_well_as_umap_learn(monkeypatch):
     x, y = load_digits(return_X_y=True)
     # The way of large fits, with a thread for each force.
-    monkeypatch.setattr(stages, "_SIDE_BY_SIDE_FROM", 0)
+    monkeypatch.setattr(driver, "_SIDE_BY_SIDE_FROM", 0)
     monkeypatch.setattr(threads, "cores", lambda: 2)
     x = x.astype(np.float32)
     z = UMAP().fit_transform(x)
@@ -136,7 +137,7 @@ def test_digits_as_well_as_umap_learn(monkeypatch):
                 raise KeyboardInterrupt
             yield item
 
-    monkeypatch.setattr(stages, "tracked", interrupted)
+    monkeypatch.setattr(driver, "tracked", interrupted)
     with pytest.raises(KeyboardInterrupt):
         UMAP().fit(x)
 

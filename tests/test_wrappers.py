@@ -14,11 +14,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.tree import DecisionTreeRegressor
 
-from jdimred import LDA
-from jdimred._runtime import calls
-from jdimred._runtime.tables import host_rows
-from jdimred.core import Status, selection
-from jdimred.estimators.selection import RFE, SequentialFeatureSelector, _placed, _task, sequential
+from jdimred import LDA, RFE, SequentialFeatureSelector
+from jdimred._numerics.models import Status
+from jdimred._runtime import programs
+from jdimred._tables import placement
+from jdimred.core import selection
+from jdimred.estimators.selection import _task, sequential
 from tests.helpers import close
 
 UNITS = np.logspace(-9, 9, 7)
@@ -168,9 +169,9 @@ def test_a_large_table_is_read_in_windows(n_classes, cv, rng, monkeypatch):
     x = x.astype(np.float32)
     search = SequentialFeatureSelector(n_features_to_select=18 if n_classes else 2, cv=cv)
     expected = clone(search).fit(x, y)
-    for module in (_placed, sequential):
+    for module in (_task, sequential):
         monkeypatch.setattr(module, "LARGE_CELLS", 0)
-    monkeypatch.setattr(host_rows, "window_rows", lambda x, width=0: 64)
+    monkeypatch.setattr(placement, "window_rows", lambda x, width=0: 64)
     same_path(search.fit(x, y), expected, 1e-5)
     if n_classes:
         # Float32 moments cannot tell that the gap between these two is the class.
@@ -247,8 +248,8 @@ def test_the_core_under_vmap_agrees_with_the_selector(name, n_classes, settings,
         )
         return model, selection.transform(model, x)
 
-    models, kept = calls.call(
-        fit, np.stack([x, np.where(x == x.max(), np.nan, x)]), stacked=True, effort=0
+    models, kept = programs.call(
+        fit, np.stack([x, np.where(x == x.max(), np.nan, x)]), stacked=True, opt_level=0
     )
     assert models.status.tolist() == [0, Status.NON_FINITE]
     assert np.isnan(kept[1]).all()

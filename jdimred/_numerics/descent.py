@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
-from jdimred._numerics.scales import eps, reciprocal
+from jdimred._numerics.arithmetic import eps, reciprocal
+from jdimred._numerics.linalg import conjugate_gradients
+from jdimred._numerics.stages import where_trees
 
 
 class Point(NamedTuple):
@@ -57,11 +58,9 @@ def guarded_steps(secant: bool = False) -> optax.GradientTransformationExtraArgs
             curvature = jnp.sum(moved * turned)
             length = jnp.where(curvature > 0, curvature / jnp.sum(turned**2), 2 * best.length)
             length = jnp.minimum(length, 0.5 * reciprocal(jnp.linalg.norm(point.step)))
-        best = jax.tree.map(
-            lambda new, old: jnp.where(point.value <= best.value + point.noise, new, old),
-            _Best(position, point.value, point.step, length),
-            best._replace(length=best.length / 4),
-        )
+        fell = point.value <= best.value + point.noise
+        here = _Best(position, point.value, point.step, length)
+        best = where_trees(fell, here, best._replace(length=best.length / 4))
         return best.position - best.length * best.step - position, best
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -97,15 +96,9 @@ def descend(
             there = evaluate(project(trials[0]), point.extra)
             return there.value, jnp.sum(there.gradient * moves[0])
 
-        updates, new_state = optimizer.update(
-            point.gradient,
-            optimizer_state,
-            position,
-            value=point.value,
-            grad=point.gradient,
-            value_fn=lambda trial, point=None: value_at(trial),
-            point=point,
-        )
+        known = {"value": point.value, "grad": point.gradient, "point": point}
+        known["value_fn"] = lambda trial, point=None: value_at(trial)
+        updates, new_state = optimizer.update(point.gradient, optimizer_state, position, **known)
         new_state = optax.tree.cast_like(new_state, optimizer_state)
         onward = project(optax.apply_updates(position, updates))
         return onward, position, point, new_state, count + 1
@@ -131,9 +124,7 @@ def differentiable(gradient: Partial, position: Array) -> Array:
 
 
 @differentiable.defjvp
-def _implicit_derivative(
-    primals: tuple[Partial, Array], tangents: tuple[Partial, Array]
-) -> tuple[Array, Array]:
+def _implicit_derivative(primals: tuple[Partial, Array], tangents: Any) -> tuple[Array, Array]:
     gradient, position = primals[0], differentiable(*primals)
     push = jax.jvp(lambda function: function(position), (gradient,), (tangents[0],))[1]
 

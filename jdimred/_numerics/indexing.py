@@ -1,10 +1,16 @@
-"""Gathers and scatters for inner loops: quick on a CPU, and repeatable everywhere."""
+"""Gathers, scatters and stand-ins for random draws: quick on a CPU, and repeatable everywhere."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jdimred._numerics import hardware
-from jdimred._numerics.scales import power_of_two
+from jdimred._numerics.arithmetic import power_of_two
+from jdimred._numerics.stages import jit
+from jdimred._numerics.tuning import current
 
 
 def take(table: Array, indices: Array) -> Array:
@@ -15,10 +21,21 @@ def take(table: Array, indices: Array) -> Array:
     return lax.gather(table, indices[..., None], numbers, sizes, mode="promise_in_bounds")
 
 
+def sliced(arrays: Any, start: Any, size: int) -> Any:
+    """``array[start : start + size]`` of each array in a tree. A late start is moved back."""
+    cut = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda array: cut(array, start, size), arrays)
+
+
+def written(array: Array, start: Any, values: Array) -> Array:
+    """``array`` with ``values`` from ``start`` on."""
+    return lax.dynamic_update_slice_in_dim(array, values, start, 0, allow_negative_indices=False)
+
+
 def sum_by(indices: Array, values: Array, size: int) -> Array:
     """The sum of the ``values`` at each index below ``size``. Larger indices are dropped."""
     totals = jnp.zeros((size, *values.shape[indices.ndim :]), values.dtype)
-    if hardware.on_cpu() or not jnp.issubdtype(values.dtype, jnp.floating):
+    if current().is_sequential or not jnp.issubdtype(values.dtype, jnp.floating):
         return totals.at[indices].add(values, mode="drop", wrap_negative_indices=False)
     # An accelerator adds in no fixed order, which only integers forgive. Two of them, for the
     # leading and the following digits, keep about as much as a float32 sum would.
@@ -27,11 +44,8 @@ def sum_by(indices: Array, values: Array, size: int) -> Array:
     unit = power_of_two(jnp.max(jnp.abs(values))) * 2 / steps
     leading = jnp.round(values / unit)
     following = jnp.round((values / unit - leading) * steps)
-    high, low = (
-        sum_by(indices, part.astype(jnp.int32), size).astype(values.dtype)
-        for part in (leading, following)
-    )
-    return (high + low / steps) * unit
+    high, low = (sum_by(indices, part.astype(jnp.int32), size) for part in (leading, following))
+    return (high.astype(values.dtype) + low.astype(values.dtype) / steps) * unit
 
 
 def scrambled(numbers: Array, seed: Array | int = 0) -> Array:
@@ -41,3 +55,49 @@ def scrambled(numbers: Array, seed: Array | int = 0) -> Array:
         state = state * jnp.uint32(multiplier)
         state = state ^ (state >> 15)
     return state
+
+
+def noise(shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    """Fixed values in [-1, 1], from an integer hash that compiles far faster than a PRNG."""
+    state = scrambled(jnp.arange(1, shape[0] * shape[1] + 1, dtype=jnp.uint32))
+    return ((state >> 9).astype(dtype).reshape(shape) + 0.5) / 2.0**22 - 1
+
+
+@jit
+def even_sample(weights: Array, count: int, key: Array | None = None) -> Array:
+    """Row indices, one drawn from each of ``count`` equal slices of the total weight.
+
+    Slices end on whole repeats, so a row of weight 1 is drawn twice only if rows run out, and
+    integer weights draw what repeated rows would. Without a key the draw is fixed.
+    """
+    weights = lax.stop_gradient(weights)
+    # In integers the running sum is exact, and never rises at an absent row.
+    whole = jnp.all(weights % 1 == 0)
+    grain = jnp.maximum(jnp.sum(weights) / 2**30, whole)
+    ends = jnp.cumsum(jnp.ceil(weights / grain).astype(jnp.int32), dtype=jnp.int32)
+    steps = jnp.arange(count + 1, dtype=jnp.int32)
+    spill = (steps.astype(jnp.float32) * (ends[-1] % count) / count).astype(jnp.int32)
+    edges = steps * (ends[-1] // count) + spill
+    if key is None:
+        draws = (noise((1, count), jnp.float32)[0] + 1) / 2
+    else:
+        draws = jax.random.uniform(key, (count,), jnp.float32)
+    positions = edges[:-1] + (draws * jnp.diff(edges)).astype(jnp.int32)
+    found = jnp.searchsorted(ends, jnp.minimum(positions, ends[-1] - 1), side="right")
+    return jnp.minimum(found, len(weights) - 1)
+
+
+@jit
+def capped(weights: Array, count: int) -> Array:
+    """The weights, with those cut down that would fill more than one of ``count`` slices."""
+    weights = lax.stop_gradient(weights)
+
+    def lower(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        heavy = weights >= state[1]
+        slices = jnp.maximum(count - jnp.sum(heavy), 1).astype(weights.dtype)
+        cap = jnp.sum(jnp.where(heavy, 0, weights)) / slices
+        return state[1], jnp.where(cap > 0, jnp.minimum(cap, state[1]), state[1])
+
+    none = jnp.full((), jnp.inf, weights.dtype)
+    cap = lax.while_loop(lambda state: state[1] < state[0], lower, lower((none, none)))[1]
+    return jnp.minimum(weights, cap)

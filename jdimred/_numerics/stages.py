@@ -1,12 +1,41 @@
-"""A long fit as a sequence of stages, which one program or the host may drive."""
+"""Compiled functions, and the loops that join them into a fit.
 
+A fit is written once, as calls of `jit` functions and the loops below, with no array work in
+between. Called directly, it is one program. The runtime can instead install a `Driver` that
+compiles each stage alone and loops in Python, for a table that is not on the device, or to show
+progress.
+"""
+
+import inspect
+import types
+import typing
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+State = TypeVar("State")
 Result = TypeVar("Result")
+Function = Callable[..., Result]
+
+_PLAIN_TYPES = {int, float, bool, str, type(None), Callable, optax.GradientTransformation}
+
+
+class Stage(NamedTuple):
+    """A function with the names of its parameters, and of those that fix shapes or are reused."""
+
+    function: Callable[..., Any]
+    jitted: Any
+    names: tuple[str, ...]
+    static: frozenset[str]
+    donated: str | None
+    is_sequence: bool
 
 
 class Descent(NamedTuple):
@@ -16,44 +45,119 @@ class Descent(NamedTuple):
     move: Callable[..., Any]
 
 
-class Stages:
-    """Runs stages inside the enclosing trace.
+def _is_static(annotation: Any) -> bool:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = set(typing.get_args(annotation) if is_union else [annotation])
+    options -= set(typing.get_args(DTypeLike))
+    return all((typing.get_origin(option) or option) in _PLAIN_TYPES for option in options)
 
-    A stage is a module-level function of arrays. Its keywords are settings, of which integers
-    and text fix shapes. A subclass may compile each on its own and loop in Python, so code
-    that takes a `Stages` does no array work between them. ``label`` names a loop to the user.
+
+def _compiled(function: Any, is_sequence: bool, donated: str | None, forwards_to: Any) -> Any:
+    parameters = inspect.signature(function).parameters
+    static = frozenset(name for name, own in parameters.items() if _is_static(own.annotation))
+    names = tuple(parameters)
+    if forwards_to:
+        names, static = names + forwards_to.stage.names, static | forwards_to.stage.static
+    jitted = jax.jit(function, static_argnames=sorted(static))
+    stage = Stage(function, jitted, names, static, donated, is_sequence)
+
+    @wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return driver.get().call(stage, arguments, keywords)
+
+    vars(call).update(stage=stage, lower=jitted.lower, trace=jitted.trace)
+    return call
+
+
+def jit(
+    function: Function[Result], donated: str | None = None, forwards_to: Any = None
+) -> Function[Result]:
+    """``jax.jit``. A parameter is static if its type admits no array, as ``int | None`` does not.
+
+    ``forwards_to`` is the function that takes ``**settings``, whose static ones are static here.
     """
-
-    def fit(self, fit: Callable[..., Result], /, *data: Any, **settings: Any) -> Result:
-        """Run a jitted function that is made of stages, and takes them as a keyword."""
-        return fit(*data, **settings)
-
-    def call(self, stage: Callable[..., Result], /, *data: Any, **settings: Any) -> Result:
-        return stage(*data, **settings)
-
-    def map(
-        self, label: str, stage: Callable[..., Result], count: int, /, *data: Any, **settings: Any
-    ) -> Result:
-        """``stage(index, *data)`` for each index below ``count``, stacked."""
-        indices = jnp.arange(count, dtype=jnp.int32)
-        return lax.map(lambda index: stage(index, *data, **settings), indices)
-
-    def descend(
-        self, label: str, descent: Descent, count: int, state: Result, terms: Any
-    ) -> Result:
-        """The state after ``count`` steps."""
-        return steps(jnp.int32(0), jnp.int32(count), state, terms, descent=descent)
+    return _compiled(function, False, donated, forwards_to)
 
 
-def steps(start: Any, stop: Any, state: Result, terms: Any, descent: Descent) -> Result:
-    """A stretch of `Stages.descend`."""
+def staged(function: Function[Result], forwards_to: Any = None) -> Function[Result]:
+    """`jit`, for a function that only calls stages, so that a driver may run them one by one."""
+    return _compiled(function, True, None, forwards_to)
 
-    def step(at: Array, state: Result) -> Result:
-        return descent.move(
-            at, state, terms, *(force(at, state, terms) for force in descent.forces)
-        )
+
+@jax.custom_batching.custom_vmap
+def in_any_member(condition: Array) -> Array:
+    """Whether ``condition`` holds anywhere, in any member of every enclosing ``vmap``."""
+    return jnp.any(condition)
+
+
+@in_any_member.def_vmap
+def _across_members(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return in_any_member(condition), False
+
+
+def where_trees(condition: Any, a: State, b: State) -> State:
+    return jax.tree.map(partial(jnp.where, condition), a, b)
+
+
+def descent_steps(start: Any, stop: Any, state: State, terms: Any, descent: Descent) -> State:
+    def step(at: Array, state: State) -> State:
+        forces = (force(at, state, terms) for force in descent.forces)
+        return descent.move(at, state, terms, *forces)
 
     return lax.fori_loop(start, stop, step, state)
 
 
-TRACED = Stages()
+class Driver:
+    """Traces stages and loops into the enclosing program. ``label`` names a loop to the user."""
+
+    def call(self, stage: Stage, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return stage.jitted(*arguments, **keywords)
+
+    def while_loop(self, proceed: Callable[[State], Any], step: Any, state: State) -> State:
+        return lax.while_loop(proceed, step, state)
+
+    def cond_if_any(self, condition: Any, rare: Callable[[], State], usual: State) -> State:
+        anywhere = in_any_member(condition)
+        return lax.cond(anywhere, lambda: where_trees(condition, rare(), usual), lambda: usual)
+
+    def scan(self, label: str, step: Any, carry: State, count: int) -> tuple[State, Any]:
+        """``carry, outputs, goes_on = step(carry, index)``. A trace goes on to ``count`` anyway."""
+        indices = jnp.arange(count, dtype=jnp.int32)
+        return lax.scan(lambda carry, index: step(carry, index)[:2], carry, indices)
+
+    def map(self, label: str, stage: Any, count: int, /, *data: Any, **settings: Any) -> Any:
+        """``stage(index, *data, **settings)`` for each index below ``count``, stacked."""
+        indices = jnp.arange(count, dtype=jnp.int32)
+        return lax.map(lambda index: stage(index, *data, **settings), indices)
+
+    def map_and_sum(self, label: str, stage: Any, count: int, *data: Any, **settings: Any) -> Any:
+        """`map` of a stage that returns a pair: the first parts stacked, the second summed."""
+        stacked, terms = self.map(label, stage, count, *data, **settings)
+        return stacked, jax.tree.map(lambda term: jnp.sum(term, 0, term.dtype), terms)
+
+    def descend(self, label: str, descent: Descent, count: int, state: State, terms: Any) -> State:
+        """The state after ``count`` steps."""
+        return descent_steps(jnp.int32(0), jnp.int32(count), state, terms, descent)
+
+
+TRACED = Driver()
+driver = ContextVar("driver", default=TRACED)
+
+
+def map_stage(label: str, stage: Any, count: int, /, *data: Any, **settings: Any) -> Any:
+    """`Driver.map`, by the present driver."""
+    return driver.get().map(label, stage, count, *data, **settings)
+
+
+def while_loop(proceed: Callable[[State], Any], step: Any, state: State) -> State:
+    """``lax.while_loop``, for a step that is made of stages."""
+    return driver.get().while_loop(proceed, step, state)
+
+
+def cond_if_any(condition: Any, rare: Callable[[], State], usual: State) -> State:
+    """``rare()`` where ``condition`` holds, else ``usual``.
+
+    A plain ``cond`` under ``vmap`` always runs both branches. This runs ``rare`` only when some
+    member needs it.
+    """
+    return driver.get().cond_if_any(condition, rare, usual)

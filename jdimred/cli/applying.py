@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jdimred.cli import classes
-from jdimred.cli.result import Listing, Result, by_axis
+from jdimred.cli.result import Listing, Result, add_predictions, by_axis
 from jdimred.io import load, tables
 from jdimred.io.preparation import Numbers, Preparation
 
@@ -21,7 +20,7 @@ def open_model(path: Path) -> Any:
     return model
 
 
-def _preparation(model: Any, table: tables.Table, label: str | None) -> Preparation:
+def _preparation(model: Any, table: tables.Sheet, label: str | None) -> Preparation:
     """The one that the model remembers, or for a model fitted in Python its columns as they are."""
     names = list(getattr(model, "feature_names_in_", ()))
     label = label and table.find([label])[0]
@@ -39,7 +38,7 @@ def _preparation(model: Any, table: tables.Table, label: str | None) -> Preparat
     return Preparation([Numbers(name, np.nan) for name in names], label)
 
 
-def apply(model: Any, table: tables.Table, label: str | None) -> Result:
+def apply(model: Any, table: tables.Sheet, label: str | None) -> Result:
     preparation = _preparation(model, table, label)
     has_text_classes = np.asarray(getattr(model, "classes_", [""])).dtype.kind not in "fiu"
     data = tables.prepare_like(table, preparation, has_text_classes)
@@ -47,7 +46,7 @@ def apply(model: Any, table: tables.Table, label: str | None) -> Result:
     projected = [*by_axis(model, model.transform(x)).items()]
     result = Result(type(model).__name__, data, model, scores=lambda: projected, is_new_model=False)
     if hasattr(model, "predict_proba") and not hasattr(model, "get_support"):
-        classes.add_predictions(result, x, "accuracy")
+        add_predictions(result, x, "accuracy")
     (heading, names), *columns = result.rows()
     shown = {name: own for name, own in columns if name == "predicted"} | dict(projected)
     result.listings = {"rows": Listing(heading, names, shown), **result.listings}

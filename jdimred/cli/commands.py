@@ -4,10 +4,10 @@ import gc
 import os
 import platform
 from collections.abc import Callable
-from enum import StrEnum
+from functools import wraps
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -29,45 +29,18 @@ def _count(meaning: str) -> Any:
 
 
 Axes = Annotated[int | None, _count("How many axes to keep.")]
+_SHARE = "Axes to keep (up to 10), or a share such as 0.9."
+AxesOrShare = Annotated[float | None, Option("-k", min=0, metavar="N", help=_SHARE)]
+_MODEL = Argument(help="A model.npz, or the folder it is in.")
+_MATRIX = "FILE is a correlation matrix of N rows."
 Dimensions = Annotated[int, _count("The dimensions of the map.")]
 Standardize = Annotated[bool, Option("--standardize", help="Give every column variance 1.")]
 Folds = Annotated[int | None, Option(min=2, metavar="FOLDS", help="Cross-validate the accuracy.")]
 Seed = Annotated[int | None, Option(min=0, metavar="N", help="Without it, a fixed one is used.")]
 
 
-class Kernel(StrEnum):
-    rbf = "rbf"
-    poly = "poly"
-    linear = "linear"
-
-
-class Rotation(StrEnum):
-    none = "none"
-    varimax = "varimax"
-    quartimax = "quartimax"
-    equamax = "equamax"
-    promax = "promax"
-    oblimin = "oblimin"
-    geomin = "geomin"
-
-
-class Extraction(StrEnum):
-    ml = "ml"
-    minres = "minres"
-
-
-class Search(StrEnum):
-    forward = "forward"
-    backward = "backward"
-    rfe = "rfe"
-    forest = "forest"
-    score = "score"
-    variance = "variance"
-    vif = "vif"
-
-
-def _command(function: Callable[..., None]) -> None:
-    app.command()(with_shared(function))
+Rotation = Literal["none", "varimax", "quartimax", "equamax", "promax", "oblimin", "geomin"]
+Search = Literal["forward", "backward", "rfe", "forest", "score", "variance", "vif"]
 
 
 def _runs() -> Any:
@@ -80,65 +53,54 @@ def _runs() -> Any:
     return runs
 
 
-def _fit(shared: Training, command: str, **settings: Any) -> None:
-    raise typer.Exit(_runs().fit(shared, command, settings))
+def _fits(declared: Callable[..., None]) -> None:
+    """Make a command of a declaration of options. It runs its namesake in `jdimred.cli.methods`."""
+
+    @wraps(declared)
+    def command(shared: Training, **settings: Any) -> None:
+        raise typer.Exit(_runs().fit(shared, declared.__name__, settings))
+
+    app.command()(with_shared(command))
 
 
-@_command
-def pca(
-    shared: Training,
-    k: Annotated[
-        float | None,
-        Option("-k", min=0, metavar="N", help="Axes to keep (up to 10), or a share such as 0.9."),
-    ] = None,
-    standardize: Standardize = False,
-) -> None:
+@_fits
+def pca(shared: Training, k: AxesOrShare = None, standardize: Standardize = False) -> None:
     """Principal components: the directions of most variance."""
-    _fit(
-        shared, "pca", k=int(k) if k is not None and k.is_integer() else k, standardize=standardize
-    )
 
 
-@_command
+@_fits
 def svd(shared: Training, k: Axes = None) -> None:
     """Singular vectors: the best low-rank table, without centring."""
-    _fit(shared, "svd", k=k)
 
 
-@_command
+@_fits
 def lda(shared: Training, k: Axes = None, cv: Folds = None) -> None:
     """Linear discriminants: the directions that separate classes."""
-    _fit(shared, "lda", k=k, cv=cv)
 
 
-@_command
+@_fits
 def gda(
     shared: Training,
     k: Axes = None,
-    kernel: Kernel = Kernel.rbf,
+    kernel: Literal["rbf", "poly", "linear"] = "rbf",
     standardize: Standardize = False,
     cv: Folds = None,
 ) -> None:
     """Kernel discriminants, for classes that no plane separates."""
-    _fit(shared, "gda", k=k, kernel=kernel.value, standardize=standardize, cv=cv)
 
 
-@_command
+@_fits
 def fa(
     shared: Training,
     k: Annotated[int | None, _count("How many factors; by default, parallel analysis.")] = None,
-    rotation: Rotation = Rotation.varimax,
-    method: Extraction = Extraction.ml,
-    n_samples: Annotated[
-        int | None, Option(min=3, metavar="N", help="FILE is a correlation matrix of N rows.")
-    ] = None,
+    rotation: Rotation = "varimax",
+    method: Literal["ml", "minres"] = "ml",
+    n_samples: Annotated[int | None, Option(min=3, metavar="N", help=_MATRIX)] = None,
 ) -> None:
     """Factor analysis: the common causes behind correlations."""
-    turn = None if rotation is Rotation.none else rotation.value
-    _fit(shared, "fa", k=k, rotation=turn, method=method.value, n_samples=n_samples)
 
 
-@_command
+@_fits
 def tsne(
     shared: Training,
     k: Dimensions = 2,
@@ -147,10 +109,9 @@ def tsne(
     seed: Seed = None,
 ) -> None:
     """A t-SNE map, in which neighbours stay together."""
-    _fit(shared, "tsne", k=k, perplexity=perplexity, standardize=standardize, seed=seed)
 
 
-@_command
+@_fits
 def umap(
     shared: Training,
     k: Dimensions = 2,
@@ -160,32 +121,21 @@ def umap(
     seed: Seed = None,
 ) -> None:
     """A UMAP map, in which neighbours stay together."""
-    _fit(
-        shared,
-        "umap",
-        k=k,
-        neighbors=neighbors,
-        min_dist=min_dist,
-        standardize=standardize,
-        seed=seed,
-    )
 
 
-@_command
+@_fits
 def select(
     shared: Training,
     k: Annotated[int | None, _count("How many columns to keep.")] = None,
-    method: Annotated[Search, Option(help="variance and vif need no label.")] = Search.forward,
+    method: Annotated[Search, Option(help="variance and vif need no label.")] = "forward",
     seed: Seed = None,
 ) -> None:
     """Keep the columns that matter, as they are."""
-    _fit(shared, "select", k=k, method=method.value, seed=seed)
 
 
-@_command
-def apply(
-    shared: Files, model: Annotated[Path, Argument(help="A model.npz, or the folder it is in.")]
-) -> None:
+@app.command()
+@with_shared
+def apply(shared: Files, model: Annotated[Path, _MODEL]) -> None:
     """Project or classify new rows with a saved model."""
     raise typer.Exit(_runs().apply(shared, model))
 

@@ -32,37 +32,32 @@ def _decimal(text: str | None) -> str | None:
     return text
 
 
+def _option(metavar: str, meaning: str, check: Any = None, least: int | None = None) -> Any:
+    return Option(metavar=metavar, help=meaning, callback=check, min=least)
+
+
 def _columns(purpose: str) -> Any:
-    return Option(metavar="COLUMN", help=f"{purpose} May be repeated.")
+    return _option("COLUMN", f"{purpose} May be repeated.")
+
+
+_FILES = Argument(metavar="FILE", help="Tables, folders of them, iris or usarrests.")
+_HEADER = _option("ROW", "The row of column names; 0 for none.", least=0)
+_NUMBER = _columns("Keep a column that looks like IDs or dates.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Files:
     """Which files to read, how, and where their results go."""
 
-    files: Annotated[
-        list[str], Argument(metavar="FILE", help="Tables, folders of them, iris or usarrests.")
-    ]
-    label: Annotated[
-        str | None, Option(metavar="COLUMN", help="The column of classes or outcomes.")
-    ] = None
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write the results here.")] = None
+    files: Annotated[list[str], _FILES]
+    label: Annotated[str | None, _option("COLUMN", "The column of classes or outcomes.")] = None
+    out: Annotated[Path | None, _option("DIR", "Write the results here.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False
-    separator: Annotated[
-        str | None, Option(metavar="CHAR", callback=_separator, help="What separates cells.")
-    ] = None
-    decimal: Annotated[
-        str | None, Option(metavar=".|,", callback=_decimal, help="The decimal mark.")
-    ] = None
-    header: Annotated[
-        int | None, Option(metavar="ROW", min=0, help="The row of column names; 0 for none.")
-    ] = None
-    encoding: Annotated[
-        str, Option(metavar="NAME", callback=_encoding, help="That of a text file.")
-    ] = "utf-8"
-    sheet: Annotated[
-        str | None, Option(metavar="NAME", help="The sheet of an xlsx, or array of an npz.")
-    ] = None
+    separator: Annotated[str | None, _option("CHAR", "What separates cells.", _separator)] = None
+    decimal: Annotated[str | None, _option(".|,", "The decimal mark.", _decimal)] = None
+    header: Annotated[int | None, _HEADER] = None
+    encoding: Annotated[str, _option("NAME", "That of a text file.", _encoding)] = "utf-8"
+    sheet: Annotated[str | None, _option("NAME", "The xlsx's sheet, or the npz's array.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +66,7 @@ class Training(Files):
 
     drop: Annotated[list[str] | None, _columns("Set a column aside.")] = None
     text: Annotated[list[str] | None, _columns("Take a column's values as categories.")] = None
-    number: Annotated[list[str] | None, _columns("Keep a column that looks like IDs or dates.")] = (
-        None
-    )
+    number: Annotated[list[str] | None, _NUMBER] = None
     figures: Annotated[bool, Option(help="Draw figures under --out.")] = True
 
 

@@ -15,25 +15,19 @@ from jdimred.io.tables import write_csv
 
 COMPARISON = "comparison.csv"
 _TABLES = ("loadings", "coefficients", "selection")
-_FIGURES = (
-    *("scree", "scores", "biplot", "loadings", "histograms", "regions"),
-    *("embedding", "selection_path", "importances"),
-)
+_FIGURES = ["scree", "scores", "biplot", "loadings", "histograms", "regions"]
+_FIGURES += ["embedding", "selection_path", "importances"]
 #: Every name that a run may write. Together they are one result, and are replaced together.
-NAMES = (
-    *("scores.csv", "summary.json", "model.npz"),
-    *(f"{name}.csv" for name in _TABLES),
-    *(f"{name}.png" for name in _FIGURES),
-)
+NAMES = ("scores.csv", "summary.json", "model.npz", *(f"{name}.csv" for name in _TABLES))
+NAMES += tuple(f"{name}.png" for name in _FIGURES)
 
 
 def require_free(folder: Path, names: tuple[str, ...], overwrite: bool) -> None:
     if blocker := next((own for own in (folder, *folder.parents) if own.is_file()), None):
         raise ValueError(f"{blocker} is a file, but --out needs a folder.")
     if not overwrite and (taken := [name for name in names if (folder / name).exists()]):
-        raise ValueError(
-            f"{folder} already holds {', '.join(taken)}. Pass --overwrite, or another --out."
-        )
+        held = ", ".join(taken)
+        raise ValueError(f"{folder} already holds {held}. Pass --overwrite, or another --out.")
 
 
 def _plain(value: Any) -> Any:
@@ -48,9 +42,8 @@ def _plain(value: Any) -> Any:
 
 
 def _records(listing: Listing) -> list[dict[str, Any]]:
-    columns = {"name": listing.names} | {
-        title.lower().replace(" ", "_"): own for title, own in listing.columns.items()
-    }
+    columns: dict[str, Any] = {"name": listing.names}
+    columns |= {title.lower().replace(" ", "_"): own for title, own in listing.columns.items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -69,9 +62,8 @@ def _draw(result: Result, folder: Path) -> None:
             figure.savefig(folder / f"{name}.png", dpi=150)
             pyplot.close(figure)
     if any("missing from font" in str(warning.message) for warning in caught):
-        result.cautions.append(
-            "The figures' font lacks some letters of the names. Set font.family in matplotlibrc."
-        )
+        text = "The figures' font lacks some letters of the names. Set font.family in matplotlibrc."
+        result.cautions.append(text)
 
 
 def write(result: Result, folder: Path, run: dict[str, Any], with_figures: bool) -> None:
@@ -82,9 +74,8 @@ def write(result: Result, folder: Path, run: dict[str, Any], with_figures: bool)
             write_csv(staged / "scores.csv", result.rows())
         for name in result.listings.keys() & _TABLES:
             listing = result.listings[name]
-            write_csv(
-                staged / f"{name}.csv", [("variable", listing.names), *listing.columns.items()]
-            )
+            columns = [("variable", listing.names), *listing.columns.items()]
+            write_csv(staged / f"{name}.csv", columns)
         if result.is_new_model:
             result.model.preparation_ = result.data.preparation
             save(result.model, staged / "model.npz")

@@ -4,16 +4,19 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from jdimred.cli import applying, methods, outputs, selecting, summary
+from jdimred.cli import applying, methods, outputs, summary
 from jdimred.cli.options import Files, Training
 from jdimred.cli.result import Result
 from jdimred.io import tables
 
-Analysis = Callable[[tables.Table, str], Result]
+Analysis = Callable[[tables.Sheet, str], Result]
 
 
 def _report(error: Exception, source: str | None = None) -> str:
@@ -51,12 +54,8 @@ def _folders(sources: list[str], out: Path) -> list[Path]:
     taken, folders = {outputs.COMPARISON}, []
     for source in sources:
         stem = Path(Path(source).name.removesuffix(".gz")).stem.strip(". ") or "table"
-        numbered = (f"{stem}-{count}" for count in range(2, len(sources) + 2))
-        name = (
-            stem
-            if stem.casefold() not in taken
-            else next(n for n in numbered if n.casefold() not in taken)
-        )
+        numbered = chain([stem], (f"{stem}-{count}" for count in range(2, len(sources) + 2)))
+        name = next(own for own in numbered if own.casefold() not in taken)
         taken.add(name.casefold())
         folders.append(out / name)
     return folders
@@ -77,9 +76,7 @@ def _destinations(shared: Files, sources: list[str], is_batch: bool) -> list[Pat
 
 
 def _one(shared: Files, source: str, folder: Path | None, analyse: Analysis, run: dict) -> Result:
-    options = tables.Options(
-        shared.separator, shared.decimal, shared.header, shared.encoding, shared.sheet
-    )
+    options = tables.Options(*(getattr(shared, own.name) for own in fields(tables.Options)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         result = analyse(tables.read(source, options), source)
@@ -116,41 +113,41 @@ def _each(shared: Files, analyse: Analysis, run: dict[str, Any]) -> int:
     return int(any("error" in row for row in rows))
 
 
-def _guarded(work: Callable[[], int]) -> int:
+@contextmanager
+def reporting() -> Iterator[None]:
+    """End with one line, and the status 1, for a mistake of the user's."""
     try:
-        return work()
+        yield
     except BrokenPipeError:
         raise
     except (OSError, ValueError) as error:
         _report(error)
-        return 1
+        raise SystemExit(1) from None
 
 
+@reporting()
 def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
-    method = selecting.select if command == "select" else getattr(methods, command)
+    method, k = getattr(methods, command), settings["k"]
+    settings["k"] = int(k) if k is not None and k == int(k) else k
+    if settings.get("rotation") == "none":
+        settings["rotation"] = None
 
-    def analyse(table: tables.Table, source: str) -> Result:
+    def analyse(table: tables.Sheet, source: str) -> Result:
         label = shared.label or (None if Path(source).is_file() else tables.BUNDLED.get(source))
         named = (shared.drop or (), shared.text or (), shared.number or ())
         choices = tables.Choices(label, *named, for_correlations=command == "fa")
-        if (
-            command in ("pca", "fa")
-            and tables.complete_matrix(table)
-            and not settings.get("n_samples")
-        ):
+        is_matrix = command in ("pca", "fa") and tables.complete_matrix(table)
+        if is_matrix and not settings.get("n_samples"):
             raise ValueError(
                 "This is a correlation or covariance matrix, not a table of observations. "
                 "To factor it, run: jdimred fa FILE --n-samples N"
             )
         return method(tables.prepare(table, choices), **settings)
 
-    return _guarded(lambda: _each(shared, analyse, {"command": command, "settings": settings}))
+    return _each(shared, analyse, {"command": command, "settings": settings})
 
 
+@reporting()
 def apply(shared: Files, path: Path) -> int:
-    def work() -> int:
-        model = applying.open_model(path)
-        run = {"command": "apply", "model": str(path)}
-        return _each(shared, lambda table, _: applying.apply(model, table, shared.label), run)
-
-    return _guarded(work)
+    model, run = applying.open_model(path), {"command": "apply", "model": str(path)}
+    return _each(shared, lambda table, _: applying.apply(model, table, shared.label), run)

@@ -11,8 +11,8 @@ from rich.table import Table as Grid
 from jdimred.cli.result import Listing, Result
 from jdimred.io.tables import described
 
-_MOST_ROWS = 12
-_MOST_AXES = 5
+_MAX_ROWS = 12
+_MAX_AXES = 5
 _NOT_SHOWN = ("coefficients",)
 _PERCENTAGES = ("share", "accuracy")
 _TITLES = {
@@ -95,7 +95,7 @@ def show(result: Result) -> None:
     show_steps(result)
     for name, listing in result.listings.items():
         if name not in _NOT_SHOWN:
-            _print("", _grid(listing, _MOST_ROWS, _MOST_AXES))
+            _print("", _grid(listing, _MAX_ROWS, _MAX_AXES))
     facts = {fact: own for fact, own in result.facts.items() if fact not in _ONLY_COMPARED}
     lines = [f"{_title(fact)}: {_figure(fact, own) or 'none'}" for fact, own in facts.items()]
     _print(*([""] if lines else []), *lines)
@@ -103,9 +103,7 @@ def show(result: Result) -> None:
 
 def show_comparison(rows: list[dict[str, Any]]) -> None:
     facts = dict.fromkeys(fact for row in rows for fact in row if fact not in ("file", "error"))
-    columns = {
-        _title(fact): np.array([_figure(fact, row.get(fact)) for row in rows]) for fact in facts
-    }
+    columns = {_title(own): np.array([_figure(own, row.get(own)) for row in rows]) for own in facts}
     if any("error" in row for row in rows):
         columns["Result"] = np.array(["failed" if "error" in row else "" for row in rows])
     names = [row["file"] for row in rows]

@@ -5,7 +5,7 @@ if it holds NaN), and ``dtype``, the dtype to work in if not that of the data. B
 `Status` bits in ``model.status``; wrong shapes raise when the function is traced.
 """
 
-from jdimred._numerics.status import FATAL, Status
+from jdimred._numerics.models import FATAL, Status
 from jdimred.core import (
     columns,
     correlation,
@@ -27,27 +27,3 @@ from jdimred.core import (
     tsne,
     umap,
 )
-
-__all__ = [
-    "FATAL",
-    "Status",
-    "columns",
-    "correlation",
-    "diagnostics",
-    "factor",
-    "folds",
-    "forest",
-    "gda",
-    "kernel_pca",
-    "lda",
-    "moments",
-    "neighbours",
-    "pca",
-    "quality",
-    "rotation",
-    "scaler",
-    "selection",
-    "svd",
-    "tsne",
-    "umap",
-]

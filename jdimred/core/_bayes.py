@@ -7,18 +7,16 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics.products import inner, squared_lengths
-from jdimred._numerics.scales import eps
-from jdimred._numerics.tables.rows import as_table, map_rows, working_dtype
+from jdimred._numerics.arithmetic import eps, inner, squared_lengths
+from jdimred._numerics.stages import jit
+from jdimred._numerics.table import as_rows, map_rows, working_dtype
 
 _FEW_CLASSES = 16
 _FEW_AXES = 8
 _MAX_DIFFERENCES = 1 << 22
-_MOST_ROUNDING = 1e-4
 _TIES_FROM = 1e-2
 # The distances between all pairs of classes are kept for at most this many.
 _MANY_CLASSES = 4096
@@ -49,7 +47,7 @@ def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Ar
     Distances, unlike the linear form, lose nothing between near classes when a third is far.
     """
     project, centroids, (n_features, width) = model.spherical()
-    x, absent = as_table(x, n_features), model.priors == 0
+    x, absent = as_rows(x, n_features), model.priors == 0
     log_priors = jnp.where(absent, -jnp.inf, jnp.log(jnp.where(absent, 1, model.priors)))
     many = _FEW_CLASSES < len(centroids) < min(len(x) / 2, _MANY_CLASSES)
     apart = _half_squares(centroids, centroids) if many else None
@@ -67,19 +65,7 @@ def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Ar
     return map_rows(of_tile, x, max(width, len(centroids) if many else centroids.size))
 
 
-def linear_offsets(model: Classifier) -> np.ndarray | None:
-    """What the discriminants add to ``z' centroid``, for a model in NumPy arrays.
-
-    None if a class lies so far out that their rounding could decide between near ones.
-    """
-    squares = np.asarray(squared_lengths(model.spherical()[1]))
-    if not squares.max() * np.finfo(squares.dtype).eps < _MOST_ROUNDING:
-        return None
-    with np.errstate(divide="ignore"):
-        return np.log(model.priors) - squares / 2
-
-
-@jax.jit
+@jit
 def decision_function(model: Classifier, x: ArrayLike) -> Array:
     """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second.
 
@@ -97,19 +83,19 @@ def decision_function(model: Classifier, x: ArrayLike) -> Array:
     return _classify(model, x, discriminants)
 
 
-@jax.jit
+@jit
 def predict_log_proba(model: Classifier, x: ArrayLike) -> Array:
     """The log posterior probabilities (n, K)."""
     return _classify(model, x, lambda z, joint: jax.nn.log_softmax(joint, axis=1))
 
 
-@jax.jit
+@jit
 def predict_proba(model: Classifier, x: ArrayLike) -> Array:
     """The posterior probabilities (n, K)."""
     return jnp.exp(predict_log_proba(model, x))
 
 
-@jax.jit
+@jit
 def predict(model: Classifier, x: ArrayLike) -> Array:
     """The most probable class codes (n,); -1 for a row or a model that is not finite."""
 

@@ -1,6 +1,6 @@
 """Each column's own moments, over the cells that are not NaN."""
 
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,12 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.products import laid_out, matmul
-from jdimred._numerics.scales import power_of_two, reciprocal, root
-from jdimred._numerics.tables.rows import Rows, Tile, as_rows
+from jdimred._numerics.arithmetic import materialize, matmul, power_of_two, reciprocal, safe_sqrt
+from jdimred._numerics.models import location, model, static
+from jdimred._numerics.moments import Tile, from_sums
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Table, as_table
 from jdimred.core import moments
-from jdimred.core._model import location, model, static
 from jdimred.core.moments import Moments
 
 
@@ -31,13 +32,14 @@ class Columns:
     status: Array
     data_eps: float = static()
 
-    def spread(self, divisor: ArrayLike) -> Array:
+    def std(self, divisor: ArrayLike) -> Array:
         """Each column's standard deviation, for this divisor."""
-        return self.unit * root(self.scaled_squares / divisor)
+        return self.unit * safe_sqrt(self.scaled_squares / divisor)
 
 
+@jit
 def of_moments(found: Moments) -> Columns:
-    """The columns of moments of rows without gaps."""
+    """The columns of moments of complete rows."""
     found = moments.pool(found)
     counts = jnp.broadcast_to(found.counts, found.unit.shape)
     parts = (found.means[0], found.mean_residuals[0], found.unit, found.scaled_squares)
@@ -66,17 +68,13 @@ def observed(tile: Tile) -> Array:
 
 def _extent(carry: Array, tile: Tile) -> Array:
     seen = observed(tile)
-    return jnp.stack(
-        [
-            jnp.minimum(carry[0], jnp.min(jnp.where(seen, tile.x, jnp.inf), axis=0)),
-            jnp.maximum(carry[1], jnp.max(jnp.where(seen, tile.x, -jnp.inf), axis=0)),
-            carry[2] + matmul(tile.weights, jnp.where(seen, tile.x, 0)),
-            carry[3] + matmul(tile.weights, seen.astype(tile.x.dtype)),
-        ]
-    )
+    low = jnp.minimum(carry[0], jnp.min(jnp.where(seen, tile.x, jnp.inf), axis=0))
+    high = jnp.maximum(carry[1], jnp.max(jnp.where(seen, tile.x, -jnp.inf), axis=0))
+    totals = carry[2] + matmul(tile.weights, jnp.where(seen, tile.x, 0))
+    return jnp.stack([low, high, totals, carry[3] + matmul(tile.weights, seen.astype(low.dtype))])
 
 
-@jax.jit
+@jit
 def _frame(found: Array) -> tuple[Array, Array]:
     low, high, totals, counts = lax.stop_gradient(found)
     # Clipping makes a constant column's centre exact.
@@ -84,49 +82,50 @@ def _frame(found: Array) -> tuple[Array, Array]:
     return centre, power_of_two(jnp.where(counts > 0, high - low, 0))
 
 
-def extent(rows: Rows) -> Array:
+def extent(table: Table) -> Array:
     """Each column's least and greatest value, sum and weight (4, d), over the observed cells."""
-    nothing = jnp.array([jnp.inf, -jnp.inf, 0, 0], rows.dtype)[:, None].repeat(rows.n_features, 1)
-    return rows.fold(Partial(_extent), nothing)
+    nothing = jnp.array([jnp.inf, -jnp.inf, 0, 0], table.dtype)[:, None].repeat(table.n_features, 1)
+    return table.fold(Partial(_extent), nothing)
 
 
-def locate(rows: Rows) -> tuple[Array, Array]:
+def column_centres(table: Table) -> tuple[Array, Array]:
     """The first pass: each column's centre and unit."""
-    return _frame(extent(rows))
+    return _frame(extent(table))
 
 
 def _powers(centre: Array, unit: Array, tile: Tile) -> tuple[Array, ...]:
     seen = observed(tile)
-    z = laid_out(jnp.where(seen, (tile.x - centre) / unit, 0))
+    z = materialize(jnp.where(seen, (tile.x - centre) / unit, 0))
     return tuple(matmul(tile.weights, part) for part in (seen.astype(z.dtype), z, z * z))
 
 
-@partial(jax.jit, static_argnames="data_eps")
-def _from_sums(
-    centre: Array, unit: Array, sums: tuple[Array, ...], status: Array, data_eps: float
-) -> Columns:
+@jit
+def _from_sums(centre: Array, unit: Array, sums: Any, status: Array, data_eps: float) -> Columns:
     def one(centre: Array, unit: Array, count: Array, total: Array, square: Array) -> Moments:
-        return moments.from_sums(count, centre[None], unit, (total[None], square), status, data_eps)
+        return from_sums(count, centre[None], unit, (total[None], square), status, data_eps)
 
     return _together(jax.vmap(one)(*(part[:, None] for part in (centre, unit, *sums))))
 
 
-def accumulate(rows: Rows) -> Columns:
-    centre, unit = locate(rows)
-    sums = rows.sum(Partial(_powers, centre, unit))
-    status = moments.census(rows.weights, rows.labels, 1)[2]
-    return _from_sums(centre, unit, sums, status, rows.data_eps)
+def of_rows(table: Table, skip_nan: bool) -> Columns:
+    """Skipping NaN takes a pass more."""
+    if not skip_nan:
+        return of_moments(table.moments(diagonal=True))
+    centre, unit = column_centres(table)
+    sums = table.sum(Partial(_powers, centre, unit))
+    status = table.class_counts(1)[2]
+    return _from_sums(centre, unit, sums, status, table.data_eps)
 
 
-@partial(jax.jit, static_argnames="dtype")
+@staged
 def fit(
-    x: ArrayLike | Rows, *, weights: ArrayLike | None = None, dtype: DTypeLike | None = None
+    x: ArrayLike | Table, *, weights: ArrayLike | None = None, dtype: DTypeLike | None = None
 ) -> Columns:
-    """Compute the moments of each column of ``x`` (n, d). NaN is a gap; infinity is fatal."""
-    return accumulate(as_rows(x, None, weights, dtype))
+    """Compute the moments of each column of ``x`` (n, d). NaN is skipped; infinity is fatal."""
+    return of_rows(as_table(x, None, weights, dtype), skip_nan=True)
 
 
-@jax.jit
+@jit
 def merge(a: Columns, b: Columns) -> Columns:
     """The columns of the rows of ``a`` and ``b`` together."""
     return _together(jax.vmap(moments.merge)(_apart(a), _apart(b)))

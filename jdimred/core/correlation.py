@@ -1,25 +1,22 @@
-"""Correlation matrices: of complete rows, of rows with gaps, or as given."""
+"""Correlation matrices: of complete rows, of rows with missing values, or as given."""
 
-from functools import partial
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import eigen
-from jdimred._numerics.control import rarely
-from jdimred._numerics.linear import lapack
-from jdimred._numerics.products import matmul, mirrored, with_diagonal
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, working_dtype
+from jdimred._numerics import eigen, linalg, models
+from jdimred._numerics.arithmetic import eps, matmul, mirrored, reciprocal, safe_sqrt, with_diagonal
+from jdimred._numerics.models import Status, flag, model, nan_if_fatal, static, unless_fatal
+from jdimred._numerics.moments import Tile, is_coarse, residual_dof
+from jdimred._numerics.stages import cond_if_any, jit, staged
+from jdimred._numerics.table import Table, as_rows, as_table, require_square, working_dtype
 from jdimred.core import columns
-from jdimred.core._model import location, model, static
-from jdimred.core.moments import Moments, accumulate, census, freedom, is_coarse, pool
+from jdimred.core.moments import Moments, pool
 
-_LEAST_SMOOTHED_EIGENVALUE = 1e-4
+_MIN_SMOOTHED_EIGENVALUE = 1e-4
 # A pivot this many times its rounding has over three digits.
 _RESOLVED = 3000
 
@@ -44,7 +41,7 @@ class Correlation:
         For pairwise correlations, the weight behind each.
     """
 
-    mean: Array = location()
+    mean: Array = models.location()
     scale: Array
     matrix: Array
     n_samples: Array
@@ -65,20 +62,20 @@ class Correlation:
 def describe(moments: Moments, matrix: Array) -> Correlation:
     """A `Correlation` around ``matrix``, for rows with these pooled moments."""
     total, mean = moments.counts[0], moments.means[0]
-    scale = moments.spread(total)
+    scale = moments.std(total)
     coarse = flag(is_coarse(mean, scale, moments.data_eps), Status.COARSE_COLUMN)
-    status = unless_fatal(freedom(moments.counts, moments.status, 1)[1], coarse)
+    status = unless_fatal(residual_dof(moments.counts, moments.status, 1)[1], coarse)
     found = Correlation(mean, scale, matrix, total, total, 0 * total, status, moments.data_eps)
-    return spoil(found, status)
+    return nan_if_fatal(found)
 
 
-@jax.jit
+@jit
 def fit_moments(moments: Moments) -> Correlation:
     """`fit`, from the moments of the rows. Classes, if any, are pooled."""
     if moments.is_diagonal:
         raise ValueError("Correlations need the full scatter; fit moments with diagonal=False.")
     moments = pool(moments)
-    norm = reciprocal(root(moments.scaled_squares))
+    norm = reciprocal(safe_sqrt(moments.scaled_squares))
     return describe(moments, with_diagonal(moments.scaled_scatter * norm * norm[:, None], norm > 0))
 
 
@@ -93,7 +90,7 @@ def _pair_sums(centre: Array, unit: Array, tile: Tile) -> tuple[Array, Array, Ar
 def _smoothed(matrix: Array) -> Array:
     """The matrix with its eigenvalues raised to a floor, and its diagonal brought back to 1."""
     values, vectors = eigen.all_eigenpairs(matrix)
-    raised = matmul(vectors.T * jnp.maximum(values, _LEAST_SMOOTHED_EIGENVALUE), vectors)
+    raised = matmul(vectors.T * jnp.maximum(values, _MIN_SMOOTHED_EIGENVALUE), vectors)
     norm = 1 / jnp.sqrt(jnp.diagonal(raised))
     return raised * norm * norm[:, None]
 
@@ -101,45 +98,39 @@ def _smoothed(matrix: Array) -> Array:
 def is_indefinite(matrix: Array, data_eps: float) -> Array:
     """Whether an eigenvalue is negative by more than rounding explains."""
     allowance = 16 * matrix.shape[0] * data_eps
-    return jnp.isnan(lapack.cholesky(with_diagonal(matrix, 1 + allowance))[-1, -1])
+    return jnp.isnan(linalg.cholesky(with_diagonal(matrix, 1 + allowance))[-1, -1])
 
 
-@partial(jax.jit, static_argnames="data_eps")
+@jit
 def _from_pairs(
-    centre: Array,
-    unit: Array,
-    sums: tuple[Array, ...],
-    total: Array,
-    status: Array,
-    data_eps: float,
+    centre: Array, unit: Array, sums: Any, total: Array, status: Array, data_eps: float
 ) -> Correlation:
     counts, firsts, squares, products = sums
     means = firsts * reciprocal(counts)
     scatters = squares - firsts * means
     defined = scatters > 64 * eps(unit.dtype) * squares
     varies = jnp.diagonal(defined)
-    norms = reciprocal(root(jnp.where(defined, scatters, 0)))
+    norms = reciprocal(safe_sqrt(jnp.where(defined, scatters, 0)))
     matrix = with_diagonal((products - firsts * means.T) * norms * norms.T, varies)
     matrix = (matrix + matrix.T) / 2
     indefinite = is_indefinite(matrix, data_eps)
-    smooth = rarely(indefinite, lambda: _smoothed(matrix), matrix)
+    smooth = cond_if_any(indefinite, lambda: _smoothed(matrix), matrix)
     smoothing = jnp.where(indefinite, jnp.max(jnp.abs(smooth - matrix)), 0)
 
     status = unless_fatal(status, flag(~jnp.isfinite(products), Status.NON_FINITE))
-    status = freedom(total, status, 1)[1]
+    status = residual_dof(total, status, 1)[1]
     unpaired = ~defined & varies & varies[:, None]
-    status = unless_fatal(
-        status, flag(unpaired, Status.TOO_FEW_PAIRS) | flag(smoothing > 0, Status.SMOOTHED)
-    )
+    flags = flag(unpaired, Status.TOO_FEW_PAIRS) | flag(smoothing > 0, Status.SMOOTHED)
+    status = unless_fatal(status, flags)
     mean = centre + jnp.diagonal(means) * unit
-    scale = varies * unit * root(jnp.diagonal(scatters * reciprocal(counts)))
+    scale = varies * unit * safe_sqrt(jnp.diagonal(scatters * reciprocal(counts)))
     parts = (mean, scale, smooth, total[0], jnp.min(counts), smoothing, status)
-    return spoil(Correlation(*parts, data_eps, counts), status)
+    return nan_if_fatal(Correlation(*parts, data_eps, counts))
 
 
-@partial(jax.jit, static_argnames=("pairwise", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     *,
     weights: ArrayLike | None = None,
     pairwise: bool = False,
@@ -147,22 +138,23 @@ def fit(
 ) -> Correlation:
     """The correlations of the columns of ``x`` (n, d).
 
-    With ``pairwise``, NaN is a gap and each correlation uses the rows that have both columns.
-    Such a matrix can have negative eigenvalues; it is then smoothed, and flagged ``SMOOTHED``.
+    With ``pairwise``, NaN is a missing value and each correlation uses the rows that have both
+    columns. Such a matrix can have negative eigenvalues; it is then smoothed, and flagged
+    ``SMOOTHED``.
     """
-    return of_rows(as_rows(x, None, weights, dtype), pairwise)
+    return of_rows(as_table(x, None, weights, dtype), pairwise)
 
 
-def of_rows(rows: Rows, pairwise: bool) -> Correlation:
+def of_rows(table: Table, pairwise: bool) -> Correlation:
     if not pairwise:
-        return fit_moments(accumulate(rows))
-    total, _, status = census(rows.weights, rows.labels, 1)
-    centre, unit = columns.locate(rows)
-    sums = rows.sum(Partial(_pair_sums, centre, unit))
-    return _from_pairs(centre, unit, sums, total, status, rows.data_eps)
+        return fit_moments(table.moments())
+    total, _, status = table.class_counts(1)
+    centre, unit = columns.column_centres(table)
+    sums = table.sum(Partial(_pair_sums, centre, unit))
+    return _from_pairs(centre, unit, sums, total, status, table.data_eps)
 
 
-@partial(jax.jit, static_argnames="dtype")
+@jit
 def from_matrix(
     matrix: ArrayLike, n_samples: ArrayLike, *, dtype: DTypeLike | None = None
 ) -> Correlation:
@@ -170,19 +162,18 @@ def from_matrix(
 
     One triangle is enough, if the other is all NaN or zero.
     """
-    matrix = as_table(matrix)
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(f"A correlation matrix must be square, got shape {matrix.shape}.")
+    matrix = as_rows(matrix)
+    require_square("A correlation matrix", *matrix.shape)
     data_eps = eps(working_dtype(matrix.dtype))
     matrix = mirrored(matrix.astype(working_dtype(matrix.dtype if dtype is None else dtype)))
     total = jnp.asarray(n_samples, matrix.dtype)
-    scale = root(jnp.diagonal(matrix))
+    scale = safe_sqrt(jnp.diagonal(matrix))
     scaled = matrix * reciprocal(scale) * reciprocal(scale)[:, None]
-    status = freedom(total, flag(~jnp.isfinite(matrix), Status.NON_FINITE), 1)[1]
+    status = residual_dof(total, flag(~jnp.isfinite(matrix), Status.NON_FINITE), 1)[1]
     status = unless_fatal(status, flag(not_correlations(scaled, scale), Status.NOT_CORRELATIONS))
     scaled = with_diagonal((scaled + scaled.T) / 2, 1)
     found = Correlation(0 * scale, scale, scaled, total, total, 0 * total, status, data_eps)
-    return spoil(found, status)
+    return nan_if_fatal(found)
 
 
 def not_correlations(scaled: Array, scale: Array) -> Array:
@@ -195,7 +186,7 @@ def not_correlations(scaled: Array, scale: Array) -> Array:
 def log_determinant(correlation: Correlation) -> tuple[Array, Array]:
     """``log det matrix``, NaN unless that is positive definite, and the flags that go with it."""
     matrix = correlation.matrix
-    pivots = jnp.diagonal(lapack.cholesky(matrix)) ** 2
+    pivots = jnp.diagonal(linalg.cholesky(matrix)) ** 2
     least = jnp.min(pivots)
     enough_rows = correlation.n_samples > matrix.shape[0]
     regular = enough_rows & (least > correlation.rounding)

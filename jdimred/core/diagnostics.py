@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaincc
 
-from jdimred._numerics import eigen, hardware
-from jdimred._numerics.control import rarely
-from jdimred._numerics.linear import lapack
-from jdimred._numerics.products import matmul, with_diagonal
-from jdimred._numerics.scales import reciprocal, root
-from jdimred.core.correlation import Correlation, log_determinant
-from jdimred.core.correlation import fit as correlations_of
+from jdimred._numerics import eigen, linalg
+from jdimred._numerics.arithmetic import matmul, reciprocal, safe_sqrt, with_diagonal
+from jdimred._numerics.stages import cond_if_any, jit
+from jdimred._numerics.tuning import current
+from jdimred.core.correlation import Correlation, fit as correlations_of, log_determinant
 
 
 def chi_square_tail(statistic: Array, dof: Array) -> Array:
@@ -23,10 +21,10 @@ def chi_square_tail(statistic: Array, dof: Array) -> Array:
 
 
 def _inverse(matrix: Array) -> Array:
-    return lapack.solve(matrix, jnp.eye(matrix.shape[0], dtype=matrix.dtype))
+    return linalg.solve(matrix, jnp.eye(matrix.shape[0], dtype=matrix.dtype))
 
 
-@jax.jit
+@jit
 def vif(correlation: Correlation) -> Array:
     """Each column's variance inflation factor ``1 / (1 - R^2)`` on all the others, (d,).
 
@@ -45,11 +43,11 @@ def vif(correlation: Correlation) -> Array:
         return jnp.where(values[-1] < -(rounding**0.5), jnp.nan, found)
 
     direct = jnp.diagonal(_inverse(matrix))
-    found = rarely(~(jnp.sum(direct) * rounding < 1), by_spectrum, direct)
+    found = cond_if_any(~(jnp.sum(direct) * rounding < 1), by_spectrum, direct)
     return jnp.where(jnp.isnan(correlation.scale), jnp.nan, found)
 
 
-@jax.jit
+@jit
 def kmo(correlation: Correlation) -> tuple[Array, Array]:
     """The Kaiser-Meyer-Olkin measure, overall and (d,) by variable; NaN if singular.
 
@@ -63,7 +61,7 @@ def kmo(correlation: Correlation) -> tuple[Array, Array]:
     return jnp.sum(plain) / jnp.sum(plain + partials), plain / (plain + partials)
 
 
-@jax.jit
+@jit
 def bartlett_sphericity(correlation: Correlation) -> tuple[Array, Array, Array]:
     """Chi-square, degrees of freedom and p-value for no correlation at all; NaN if singular.
 
@@ -71,10 +69,9 @@ def bartlett_sphericity(correlation: Correlation) -> tuple[Array, Array, Array]:
     """
     size, counts = correlation.matrix.shape[0], correlation.pair_counts
     if counts is not None:
-        shrunk = correlation.matrix * root((counts - 1) / (correlation.n_samples - 1))
-        correlation = replace(
-            correlation, matrix=with_diagonal(shrunk, jnp.diagonal(correlation.matrix))
-        )
+        shrunk = correlation.matrix * safe_sqrt((counts - 1) / (correlation.n_samples - 1))
+        shrunk = with_diagonal(shrunk, jnp.diagonal(correlation.matrix))
+        correlation = replace(correlation, matrix=shrunk)
     statistic = -log_determinant(correlation)[0] * (correlation.n_samples - 1 - (2 * size + 5) / 6)
     dof = jnp.asarray(size * (size - 1) / 2, statistic.dtype)
     return statistic, dof, chi_square_tail(jnp.maximum(statistic, 0), dof)
@@ -86,7 +83,7 @@ def _spectrum(matrix: Array, factors: bool) -> Array:
     return eigen.all_eigenpairs(matrix).values
 
 
-@partial(jax.jit, static_argnames=("n_samples", "n_replicates", "factors"))
+@jit
 def parallel_analysis(
     correlation: Correlation,
     key: Array,
@@ -102,7 +99,7 @@ def parallel_analysis(
     correlations. Reference: Horn, Psychometrika 30 (1965).
 
     For pairwise correlations, ``observed`` (r, d) marks the cells that the rows have, and the noise
-    gets the same gaps. If r is below ``n_samples``, each row stands for several.
+    lacks the same cells. If r is below ``n_samples``, each row stands for several.
     """
     size, dtype = correlation.matrix.shape[0], correlation.matrix.dtype
     rank = min(size, n_samples - 1)
@@ -119,7 +116,7 @@ def parallel_analysis(
         pair = (triangle, triangle.T) if factors else (triangle.T, triangle)
         return _spectrum(matmul(*pair), factors)
 
-    def replicate_with_gaps(key: Array, observed: Array) -> Array:
+    def incomplete_replicate(key: Array, observed: Array) -> Array:
         noise = jnp.where(observed, jax.random.normal(key, observed.shape, dtype), jnp.nan)
         matrix = correlations_of(noise, pairwise=True).matrix * (len(noise) / n_samples) ** 0.5
         return _spectrum(with_diagonal(matrix, 1), factors)[:rank]
@@ -127,11 +124,11 @@ def parallel_analysis(
     diagonal_key, key = jax.random.split(key)
     keys = jax.random.split(key, n_replicates)
     if observed is None:
-        freedoms = n_samples - 1 - jnp.arange(rank, dtype=dtype)
-        squares = jax.random.chisquare(diagonal_key, freedoms, (n_replicates, rank), dtype)
-        at_once = min(max(hardware.tile_rows(size, dtype.itemsize) // rank, 1), n_replicates)
+        dofs = n_samples - 1 - jnp.arange(rank, dtype=dtype)
+        squares = jax.random.chisquare(diagonal_key, dofs, (n_replicates, rank), dtype)
+        at_once = min(max(current().tile_rows(size, dtype.itemsize) // rank, 1), n_replicates)
         simulated = lax.map(replicate, (keys, squares), batch_size=at_once)
     else:
-        simulated = lax.map(partial(replicate_with_gaps, observed=observed), keys)
+        simulated = lax.map(partial(incomplete_replicate, observed=observed), keys)
     usable = log_determinant(correlation)[0] if factors else correlation.n_samples
     return _spectrum(correlation.matrix, factors)[:rank] + 0 * usable, simulated

@@ -1,7 +1,8 @@
 """Fits that leave rows out or reweight them, for little more than the cost of one."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,17 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.linear import cholesky
-from jdimred._numerics.products import inner, laid_out, matmul
-from jdimred._numerics.scales import eps, reciprocal
-from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred._numerics.tables.rows import Tile, as_rows, blank
-from jdimred.core import lda, moments
+from jdimred._numerics import linalg, moments
+from jdimred._numerics.arithmetic import eps, inner, materialize, matmul, reciprocal
+from jdimred._numerics.models import Status, flag, unless_fatal
+from jdimred._numerics.moments import Tile, blank, class_counts, deviations, from_sums
+from jdimred._numerics.stages import jit
+from jdimred._numerics.table import as_table
+from jdimred.core import lda
 from jdimred.core.moments import Moments
 
 
-@jax.jit
+@jit
 def without_each(parts: Moments) -> Moments:
     """For each of a stack of moments, the moments of all the others.
 
@@ -37,7 +39,7 @@ def without_each(parts: Moments) -> Moments:
     return jax.vmap(moments.merge)(running(False), running(True))
 
 
-@partial(jax.jit, static_argnames=("n_classes", "dtype"))
+@jit
 def reweighted(
     x: ArrayLike,
     y: ArrayLike | None,
@@ -52,9 +54,9 @@ def reweighted(
     average weighting's means. The second result marks those too far from it to be accurate.
     """
     stack = jnp.asarray(weights)
-    rows = as_rows(x, y, jnp.mean(stack, axis=0), dtype)
-    stack, size = stack.astype(rows.dtype), rows.n_features
-    average = moments.accumulate(rows, n_classes, diagonal=True)
+    table = as_table(x, y, jnp.mean(stack, axis=0), dtype)
+    stack, size = stack.astype(table.dtype), table.n_features
+    average = table.moments(n_classes, diagonal=True)
     first, second = np.triu_indices(size)
     position = np.zeros((size, size), np.int32)
     position[first, second] = position[second, first] = np.arange(len(first))
@@ -62,27 +64,27 @@ def reweighted(
     def term(tile: Tile) -> tuple[Array, Array]:
         # The tile's labels are row numbers here, which find its weights as well.
         own = stack[:, tile.labels] * (tile.weights != 0)
-        labels = rows.labels[tile.labels]
-        z = moments.deviations(average.means, average.unit, tile._replace(labels=labels))
+        labels = table.labels[tile.labels]
+        z = deviations(average.means, average.unit, tile._replace(labels=labels))
         z = jnp.where(tile.weights[:, None] != 0, z, 0)
         by_class = (labels[:, None] == jnp.arange(n_classes))[:, :, None] * z[:, None]
-        columns = laid_out(z.T)
-        products = laid_out(columns[first] * columns[second])
+        columns = materialize(z.T)
+        products = materialize(columns[first] * columns[second])
         return matmul(own, by_class.reshape(len(z), -1)), inner(own, products)
 
-    numbered = replace(rows, labels=jnp.arange(rows.n_rows))  # type: ignore[type-var]
+    numbered = replace(table, labels=jnp.arange(table.n_rows))  # type: ignore[type-var]
     totals, products = numbered.sum(Partial(term), width=max(len(first), n_classes * size))
 
     def finish(own: Array, totals: Array, products: Array) -> tuple[Moments, Array]:
-        counts, _, status = moments.census(own, rows.labels, n_classes)
+        counts, _, status = class_counts(own, table.labels, n_classes)
         sums = (totals.reshape(n_classes, size), [[products[position]]])
-        found = moments.from_sums(counts, average.means, average.unit, sums, status, rows.data_eps)
-        return found, moments.fault_about(found, average.means) > 0
+        found = from_sums(counts, average.means, average.unit, sums, status, table.data_eps)
+        return found, moments.cancellation_level(found, average.means) > 0
 
     return jax.vmap(finish)(stack, totals, products)
 
 
-@partial(jax.jit, static_argnames=("n_classes", "dtype"))
+@jit
 def lda_leave_one_out(
     x: ArrayLike,
     y: ArrayLike,
@@ -98,28 +100,27 @@ def lda_leave_one_out(
     subtraction, so the second result marks the rows for which it is not accurate, and which
     need a real refit. The third is the status of the fit to all rows.
     """
-    rows = as_rows(x, y, weights, dtype)
-    summary = moments.accumulate(rows, n_classes)
+    table = as_table(x, y, weights, dtype)
+    summary = table.moments(n_classes)
     model = lda.fit_moments(summary, priors=priors, shrinkage=0.0)
-    own, weight = rows.labels[:, None] == jnp.arange(n_classes), rows.weights[:, None]
+    own, weight = table.labels[:, None] == jnp.arange(n_classes), table.weights[:, None]
     divisor = jnp.sum(model.counts - (model.counts > 0))
 
     scale = reciprocal(model.within_std * jnp.sqrt(divisor))
-    gaps = moments.centred_means(summary, model.priors)[2] * scale
-    residuals = rows.whole() - summary.means[rows.labels] - summary.mean_residuals[rows.labels]
-    residuals = blank(residuals, rows.weights) * scale
-    solved = cholesky.solve_semidefinite(model.within, jnp.concatenate([gaps, residuals]))[0]
-    between, across = inner(solved[:n_classes], gaps), inner(solved[n_classes:], gaps)
+    offsets = moments.centred_means(summary, model.priors)[2] * scale
+    residuals = table.whole() - summary.means[table.labels] - summary.mean_residuals[table.labels]
+    residuals = blank(residuals, table.weights) * scale
+    solved = linalg.solve_semidefinite(model.within, jnp.concatenate([offsets, residuals]))[0]
+    between, across = inner(solved[:n_classes], offsets), inner(solved[n_classes:], offsets)
     leverage = jnp.sum(solved[n_classes:] * residuals, axis=1, keepdims=True)
 
     # From a row to each class mean is its residual, plus the gap from its own class to that one.
     toward = jnp.sum(across * own, axis=1, keepdims=True) - across
     lengths = jnp.diagonal(between)
-    apart = (lengths + lengths[:, None] - 2 * between)[rows.labels]
+    apart = (lengths + lengths[:, None] - 2 * between)[table.labels]
     counts = model.counts - own * weight
-    stretch = model.counts[rows.labels][:, None] * reciprocal(
-        jnp.sum(counts * own, 1, keepdims=True)
-    )
+    left = jnp.sum(counts * own, axis=1, keepdims=True)
+    stretch = model.counts[table.labels][:, None] * reciprocal(left)
     slack = 1 - weight * stretch * leverage
     squares = leverage + 2 * toward + apart + weight * stretch * (leverage + toward) ** 2 / slack
     squares = jnp.where(own, stretch**2, 1) * squares * (divisor - weight)
@@ -128,9 +129,21 @@ def lda_leave_one_out(
 
     # A column with no spread inside classes is weighed by a rule that is not rank one.
     reach = jnp.max(
-        jnp.abs(jnp.where(model.counts[:, None] > 0, model.means - model.xbar, 0)), axis=0
+        jnp.abs(model.means - model.xbar), 0, initial=0, where=model.counts[:, None] > 0
     )
     separating = jnp.any(model.within_std < 1e-3 * reach)
-    accurate = (slack[:, 0] > eps(rows.dtype) ** 0.2) & (stretch[:, 0] > 0) & ~separating
-    status = unless_fatal(model.status, flag(divisor <= rows.n_features, Status.UNRESOLVED))
-    return log_posterior, ~accurate & (rows.weights > 0), status
+    accurate = (slack[:, 0] > eps(table.dtype) ** 0.2) & (stretch[:, 0] > 0) & ~separating
+    status = unless_fatal(model.status, flag(divisor <= table.n_features, Status.UNRESOLVED))
+    return log_posterior, ~accurate & (table.weights > 0), status
+
+
+def lda_shrinkages(solve: Callable[..., Any], shrinkages: Array, x: Array) -> tuple[Array, Array]:
+    """The log posteriors (G, n, K) of ``x`` at each shrinkage, and the statuses.
+
+    ``solve`` is `jdimred.core.lda.fit_moments` with all else given. One eigendecomposition serves.
+    """
+    models = jax.vmap(lambda amount: solve(shrinkage=amount, sweep=True))(shrinkages)
+    # The centre does not depend on the shrinkage, so the rows are centred only once.
+    centre = models.xbar[0]
+    outputs = jax.vmap(lambda model: lda.predict_log_proba(replace(model, xbar=centre), x))(models)
+    return outputs, models.status

@@ -9,27 +9,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import eigen
-from jdimred._numerics.scales import eps, reciprocal
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, as_rows, as_table, map_rows
-from jdimred.core import moments
-from jdimred.core._bayes import decision_function as decision_function
-from jdimred.core._bayes import predict as predict
-from jdimred.core._bayes import predict_log_proba as predict_log_proba
-from jdimred.core._bayes import predict_proba as predict_proba
-from jdimred.core._model import location, model, static
+from jdimred._numerics import eigen, models
+from jdimred._numerics.arithmetic import eps, reciprocal
+from jdimred._numerics.models import Status, flag, location, model, static, unless_fatal
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Table, as_rows, as_table, map_rows
+from jdimred.core import _bayes
 from jdimred.core._solvers import discriminant, kernel_axes, kernel_matrix, kernels
 from jdimred.core._solvers.discriminant import Classes
-from jdimred.core._solvers.kernels import Kernel, KernelFunction
+from jdimred.core._solvers.kernels import Form, Kernel, Plan
 
 # Even an axis that is not expected to generalise should still break ties between classes.
-_LEAST_CONTRACTION = 0.05
+_MIN_CONTRACTION = 0.05
 
 
 @model
@@ -82,83 +77,71 @@ class GDAModel:
         return kernels.scores(self, tile, count)
 
     def spherical(self) -> tuple[Callable[[Array], Array], Array, tuple[int, int]]:
-        spread, widths = self.held_out_std, (self.origin.shape[0], len(self.basis))
-        return lambda tile: self.scores(tile) / spread, self.held_out_centroids / spread, widths
+        std, widths = self.held_out_std, (self.origin.shape[0], len(self.basis))
+        return lambda tile: self.scores(tile) / std, self.held_out_centroids / std, widths
 
 
-def _on_new_rows(
-    solution: kernel_axes.Solution, ratios: Array, total: Array
-) -> tuple[Array, Array]:
+decision_function, predict = _bayes.decision_function, _bayes.predict
+predict_proba, predict_log_proba = _bayes.predict_proba, _bayes.predict_log_proba
+
+
+def _on_new_rows(solution: kernel_axes.Solution, classes: Classes) -> tuple[Array, Array]:
     """The factor by which the class means draw together on new rows, and the spread there.
 
     Training rows sit too close to their class mean, which would make probabilities far too
     sure. Generalised cross-validation (Golub, Heath and Wahba, 1979) undoes that: leaving a
     row out divides its residual by ``1 - leverage``.
     """
-    slack = jnp.maximum(1 - (solution.freedom + 1) / total, eps(total.dtype) ** 0.5)
+    ratios, total = discriminant.ratios(solution.axes, classes), jnp.sum(classes.counts)
+    slack = jnp.maximum(1 - (solution.effective_dof + 1) / total, eps(total.dtype) ** 0.5)
     contraction = 1 - (1 - slack) / slack * reciprocal(ratios)
-    spread = jnp.sqrt(jnp.maximum((1 - solution.penalised_share) / slack**2, 1))
-    return jnp.maximum(contraction, _LEAST_CONTRACTION), spread
+    std = jnp.sqrt(jnp.maximum((1 - solution.penalised_share) / slack**2, 1))
+    return jnp.maximum(contraction, _MIN_CONTRACTION), std
 
 
-@partial(jax.jit, static_argnames=("n_components", "data_eps"))
+@jit
 def _finish(
-    kernel: Kernel,
-    origin: Array,
-    solution: kernel_axes.Solution,
-    classes: Classes,
-    ridge: Array,
-    n_components: int,
-    data_eps: float,
+    plan: Plan, solution: kernel_axes.Solution, classes: Classes, ridge: Array, n_components: int
 ) -> GDAModel:
     basis, kernel_means, axes, centroids = solution[:4]
     centroids = jnp.where(classes.counts[:, None] > 0, centroids, 0)
     # Dual coefficients change when a row is repeated; the centroids do not.
-    sign = eigen.signs(centroids.T, data_eps)
+    sign = eigen.signs(centroids.T, plan.columns.data_eps)
     valid = (ridge >= 0) & jnp.isfinite(ridge)
     status = classes.status | flag(~valid, Status.BAD_SETTING)
     status = unless_fatal(status, flag(~jnp.isfinite(kernel_means), Status.OUT_OF_RANGE))
     status = unless_fatal(status, axes.status)
-    fisher_ratios, explained = discriminant.ratios(axes, classes)
-    contraction, spread = _on_new_rows(solution, fisher_ratios, jnp.sum(classes.counts))
+    contraction, std = _on_new_rows(solution, classes)
     fitted = GDAModel(
-        counts=classes.counts,
-        priors=classes.priors,
-        kernel=kernel,
-        origin=origin,
+        **discriminant.fields(axes, classes, n_components),
+        kernel=plan.kernel,
+        origin=plan.origin,
         basis=basis,
         kernel_means=kernel_means,
         dual_coef=axes.vectors.T * sign,
         centroids=centroids * sign,
         held_out_centroids=centroids * sign * contraction,
-        held_out_std=spread,
-        fisher_ratios=fisher_ratios,
-        explained_variance_ratio=explained,
-        rank=axes.rank,
+        held_out_std=std,
         status=status,
-        n_components=n_components,
     )
-    return spoil(fitted, status)
+    return models.nan_if_fatal(fitted)
 
 
-@jax.jit
+@jit
 def _weigh(counts: Array, priors: ArrayLike | None, status: Array, flags: Array) -> Classes:
     return discriminant.weigh_classes(counts, priors, status | flags)
 
 
-@partial(
-    jax.jit,
-    static_argnames=("n_classes", "n_components", "kernel", "degree", "n_landmarks", "dtype"),
-)
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     y: ArrayLike | None,
     *,
     n_classes: int,
     n_components: int | None = None,
     weights: ArrayLike | None = None,
     priors: ArrayLike | None = None,
-    kernel: str | KernelFunction = "rbf",
+    kernel: Form = "rbf",
     gamma: ArrayLike | None = None,
     degree: int = 3,
     coef0: ArrayLike = 1.0,
@@ -181,7 +164,7 @@ def fit(
         from tables (n, d) and (m, d) to their (n, m) kernel.
     gamma : float or (d,), optional
         One over the total variance by default (for "poly", over the mean squared norm). For
-        "rbf" it is that within groups, if wild rows or far groups raise it over fiftyfold.
+        "rbf" it is that within groups, if outliers or far groups raise it over fiftyfold.
         A vector gives each column its own width.
     ridge : float
         The penalty, in units of the total variance in feature space.
@@ -191,30 +174,35 @@ def fit(
         2048 landmarks above that.
     key : PRNG key, optional
         Draws the landmarks. There is a fixed default.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = core.gda.fit(X, y, n_classes=3)
+    >>> core.gda.transform(model, X).shape
+    (150, 2)
     """
-    rows, n_landmarks = kernels.plan(as_rows(x, y, weights, dtype), kernel, degree, n_landmarks)
+    table = as_table(x, y, weights, dtype)
+    table, n_landmarks = kernels.checked(table, kernel, degree, n_landmarks)
     n_components = discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
-    ridge = jnp.asarray(ridge, rows.dtype)
-    counts, first, flags = moments.census_of(rows, n_classes)
-    _, configured, origin, status = kernels.configure(rows, counts, kernel, gamma, degree, coef0)
-    classes = _weigh(counts, priors, status, flags)
-    basis = None
+    ridge = jnp.asarray(ridge, table.dtype)
+    counts, first, flags = table.class_counts(n_classes)
+    plan = kernels.configure(table, counts, kernel, gamma, degree, coef0)
+    classes, basis = _weigh(counts, priors, plan.status, flags), None
     if n_landmarks is None:
-        tile, basis = kernel_matrix.own_basis(configured, origin, rows)
-        solution = kernel_axes.exact(configured, origin, tile, basis is not None, classes, ridge)
+        tile, basis = kernel_matrix.own_basis(plan, table)
+        solution = kernel_axes.exact(plan, tile, basis is not None, classes, ridge)
     else:
-        landmarks = kernel_matrix.draw_landmarks(rows, n_landmarks, key)
-        summary = kernel_matrix.summarise(
-            configured, origin, rows, landmarks, first, classes.counts, classes.status
-        )
+        plan = plan._replace(status=classes.status)
+        summary = kernel_matrix.summarise(plan, table, n_landmarks, key, first, counts)
         solution = kernel_axes.nystroem(*summary, classes, ridge)
-    fitted = _finish(configured, origin, solution, classes, ridge, n_components, rows.data_eps)
+    fitted = _finish(plan, solution, classes, ridge, n_components)
     return fitted if basis is None else replace(fitted, basis=basis)
 
 
-@jax.jit
+@jit
 def transform(model: GDAModel, x: ArrayLike) -> Array:
     """The scores (n, n_components) of rows, or of their kernel with the training rows."""
     scores = partial(model.scores, count=model.n_components)
-    return map_rows(scores, as_table(x, model.origin.shape[0]), len(model.basis))
+    return map_rows(scores, as_rows(x, model.origin.shape[0]), len(model.basis))

@@ -7,22 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import eigen
-from jdimred._numerics.linear import cholesky, lapack
-from jdimred._numerics.products import inner, matmul, with_diagonal
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, map_rows
-from jdimred.core import moments
-from jdimred.core._model import location, model
+from jdimred._numerics import eigen, linalg
+from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt, with_diagonal
+from jdimred._numerics.krylov import krylov_block_size, krylov_eigenpairs
+from jdimred._numerics.models import Status, flag, location, model, nan_if_fatal, unless_fatal
+from jdimred._numerics.moments import Moments, Tile, residual_dof
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Table, as_rows, as_table, map_rows
 from jdimred.core._solvers import kernel_matrix, kernels, spectrum
-from jdimred.core._solvers.kernels import Kernel, KernelFunction
+from jdimred.core._solvers.kernels import Form, Kernel, Plan
 
 # An eigenvalue this many times its error has about three digits.
 _RESOLVED = 512
@@ -86,61 +84,59 @@ class _Solution(NamedTuple):
 
 def _centred_times(panels: list[Array], weights: Array, block: Array) -> Array:
     """``block`` times the centred kernel, whose rows and columns carry the weights' roots."""
-    shares, roots = weights / jnp.sum(weights), root(weights)
+    shares, roots = weights / jnp.sum(weights), safe_sqrt(weights)
     block = block * roots
-    images = kernel_matrix.panels_times(
-        panels, block - jnp.sum(block, axis=1, keepdims=True) * shares
-    )
+    centred = block - jnp.sum(block, axis=1, keepdims=True) * shares
+    images = kernel_matrix.panels_times(panels, centred)
     return (images - matmul(images, shares)[:, None]) * roots
 
 
 def _centred(panels: list[Array], weights: Array) -> Array:
     """The matrix of `_centred_times`."""
-    matrix, roots = kernel_matrix.from_panels(panels), root(weights)
+    matrix, roots = kernel_matrix.from_panels(panels), safe_sqrt(weights)
     shares = weights / jnp.sum(weights)
     means = matmul(shares, matrix)
     shift = means - matmul(means, shares) / 2
     return (matrix - shift - shift[:, None]) * roots * roots[:, None]
 
 
-@partial(jax.jit, static_argnames=("of_products", "count"))
-def _exact(kernel: Kernel, origin: Array, tile: Tile, of_products: bool, count: int) -> _Solution:
+@jit
+def _exact(plan: Plan, tile: Tile, of_products: bool, count: int) -> _Solution:
     weights, size = tile.weights, len(tile.weights)
-    basis, panels, status = kernel_matrix.panels(kernel, origin, tile, of_products)
+    basis, panels, status = kernel_matrix.panels(plan, tile, of_products)
     operator = Partial(_centred_times, panels, weights)
-    fixed, block = lax.stop_gradient(operator), eigen.krylov_block_size(count)
+    fixed, block = lax.stop_gradient(operator), krylov_block_size(count)
     if size >= 24 * block:
         guess, tolerance = jnp.zeros((block, size), weights.dtype), eps(weights.dtype) ** 0.5
-        found = eigen.krylov_eigenpairs(fixed, guess, count, tolerance)
+        found = krylov_eigenpairs(fixed, guess, count, tolerance)
         status |= flag(found.unfinished, Status.NOT_CONVERGED)
     else:
         found = eigen.leading_spectrum(_centred(*fixed.args), count)
     values, vectors = eigen.differentiable(operator, found.pairs)
     shares = weights / jnp.sum(weights)
-    dual = vectors * root(weights) * reciprocal(root(values))[:, None]
+    dual = vectors * safe_sqrt(weights) * reciprocal(safe_sqrt(values))[:, None]
     dual = dual - jnp.sum(dual, axis=1, keepdims=True) * shares
     kernel_means = kernel_matrix.panels_times(panels, shares[None])[0]
-    scores = vectors * reciprocal(root(weights)) * root(values)[:, None]
+    scores = vectors * reciprocal(safe_sqrt(weights)) * safe_sqrt(values)[:, None]
     diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
     # The entries round independently, so their errors add up as a root of the rows.
-    rounding = (
-        matmul(jnp.abs(diagonal), weights) * jnp.sum(weights != 0, dtype=shares.dtype) ** -0.5
-    )
+    n_present = jnp.sum(weights != 0, dtype=shares.dtype)
+    rounding = matmul(jnp.abs(diagonal), weights) * n_present**-0.5
     errors = eps(weights.dtype) * jnp.full_like(values, 2 * rounding + 4 * values[0])
     parts = (kernel_means, values, dual, scores, errors, found.is_blurred())
     return _Solution(basis, weights != 0, *parts, status)
 
 
-@partial(jax.jit, static_argnames="count")
-def _in_span(basis: Array, own: Array, features: moments.Moments, count: int) -> _Solution:
+@jit
+def _in_span(basis: Array, own: Array, features: Moments, count: int) -> _Solution:
     """Solve ``scatter a = value own a``, since an axis ``a`` has the squared norm ``a' own a``."""
-    ridge = cholesky.least_ridge(own.dtype) * jnp.trace(own)
-    factor = lapack.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
+    ridge = linalg.least_ridge(own.dtype) * jnp.trace(own)
+    factor = linalg.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
     scatter, kernel_means = features.scatter, features.means[0]
-    whitened = lapack.forward(factor, lapack.forward(factor, scatter).T)
+    whitened = linalg.forward(factor, linalg.forward(factor, scatter).T)
     found = eigen.leading_spectrum((whitened + whitened.T) / 2, count)
     values, vectors = found.pairs
-    dual = lapack.backward(factor, vectors)
+    dual = linalg.backward(factor, vectors)
     rounding = eps(own.dtype) * (matmul(dual**2, jnp.diagonal(scatter)) + 4 * values[0])
     # To first order, this is the share of each axis's variance that the ridge cost.
     inexact = (ridge * jnp.sum(dual**2, axis=1) > 3e-3) | found.is_blurred()
@@ -150,34 +146,26 @@ def _in_span(basis: Array, own: Array, features: moments.Moments, count: int) ->
     return _Solution(basis, present, kernel_means, values, dual, scores, rounding, inexact, status)
 
 
-@partial(jax.jit, static_argnames="counted")
-def _finish(
-    kernel: Kernel,
-    origin: Array,
-    columns: moments.Moments,
-    found: _Solution,
-    status: Array,
-    counted: bool,
-) -> KernelPCAModel:
+@jit
+def _finish(plan: Plan, found: _Solution, counted: bool) -> KernelPCAModel:
     """Unless ``counted``, the axes asked for are all those that can be had."""
+    kernel, origin, columns, status = plan
     # Centring costs a dimension, and the linear kernel has no more than the columns.
     most = jnp.sum(found.present) - (jnp.sum(found.present) >= columns.counts[0])
     most = jnp.minimum(most, len(origin)) if kernel.form == "linear" else most
     wanted = jnp.arange(len(found.values)) < most
     kept = jnp.cumsum(~(wanted & (found.values > 4 * found.errors))) == 0
-    status = moments.freedom(columns.counts, status, 1)[1]
+    status = residual_dof(columns.counts, status, 1)[1]
     status = unless_fatal(status, flag(~jnp.isfinite(found.kernel_means), Status.OUT_OF_RANGE))
     weak = wanted & (found.inexact | (found.values < _RESOLVED * found.errors))
     if kernel.form == "linear":
-        squares = columns.spread(1) ** 2 * kernel.gamma
+        squares = columns.std(1) ** 2 * kernel.gamma
         limit = _RESOLVED * found.errors[0]
         weak &= ~spectrum.is_only_dependence(origin.dtype, squares, limit)
     elif not counted:
         weak &= origin.dtype != jnp.float64
     values = jnp.where(kept, found.values, 0)
-    status = unless_fatal(
-        status, found.status | flag(weak, Status.UNRESOLVED) | eigen.tie_flag(values)
-    )
+    flags = found.status | flag(weak, Status.UNRESOLVED) | eigen.tie_flag(values)
     scores, dual = (jnp.where(kept[:, None], part, 0) for part in (found.scores, found.dual))
     sign = eigen.signs(scores, columns.data_eps)
     fitted = KernelPCAModel(
@@ -187,21 +175,21 @@ def _finish(
         kernel_means=found.kernel_means,
         dual_coef=dual.T * sign,
         eigenvalues=values,
-        eigenvectors=scores.T * sign * reciprocal(root(values)),
+        eigenvectors=scores.T * sign * reciprocal(safe_sqrt(values)),
         n_basis=jnp.max(found.present * jnp.arange(1, len(found.present) + 1, dtype=jnp.int32)),
         rank=jnp.sum(kept, dtype=jnp.int32),
-        status=status,
+        status=unless_fatal(status, flags),
     )
-    return spoil(fitted, status)
+    return nan_if_fatal(fitted)
 
 
-@partial(jax.jit, static_argnames=("n_components", "kernel", "degree", "n_landmarks", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     *,
     n_components: int | None = None,
     weights: ArrayLike | None = None,
-    kernel: str | KernelFunction = "rbf",
+    kernel: Form = "rbf",
     gamma: ArrayLike | None = None,
     degree: int = 3,
     coef0: ArrayLike = 1.0,
@@ -214,28 +202,23 @@ def fit(
     ``n_components`` is by default one for each basis row. The other settings are those of
     `jdimred.core.gda.fit`.
     """
-    rows, n_landmarks = kernels.plan(as_rows(x, None, weights, dtype), kernel, degree, n_landmarks)
-    count = spectrum.count_axes(n_components, n_landmarks or rows.n_rows)
-    counts, first, _ = moments.census_of(rows, 1)
-    columns, configured, origin, status = kernels.configure(
-        rows, counts, kernel, gamma, degree, coef0
-    )
-    basis = None
+    table = as_table(x, None, weights, dtype)
+    table, n_landmarks = kernels.checked(table, kernel, degree, n_landmarks)
+    count = spectrum.count_axes(n_components, n_landmarks or table.n_rows)
+    counts, first, _ = table.class_counts(1)
+    plan, basis = kernels.configure(table, counts, kernel, gamma, degree, coef0), None
     if n_landmarks is None:
-        tile, basis = kernel_matrix.own_basis(configured, origin, rows)
-        found = _exact(configured, origin, tile, basis is not None, count)
+        tile, basis = kernel_matrix.own_basis(plan, table)
+        found = _exact(plan, tile, basis is not None, count)
     else:
-        landmarks = kernel_matrix.draw_landmarks(rows, n_landmarks, key)
-        summary = kernel_matrix.summarise(
-            configured, origin, rows, landmarks, first, counts, status
-        )
+        summary = kernel_matrix.summarise(plan, table, n_landmarks, key, first, counts)
         found = _in_span(*summary, count)
-    fitted = _finish(configured, origin, columns, found, status, n_components is not None)
+    fitted = _finish(plan, found, n_components is not None)
     return fitted if basis is None else replace(fitted, basis=basis)
 
 
-@jax.jit
+@jit
 def transform(model: KernelPCAModel, x: ArrayLike) -> Array:
     """The scores (n, k) of rows, or of their kernel with the training rows."""
     scores = partial(kernels.scores, model)
-    return map_rows(scores, as_table(x, model.origin.shape[0]), len(model.basis))
+    return map_rows(scores, as_rows(x, model.origin.shape[0]), len(model.basis))

@@ -6,28 +6,24 @@ Reference: Venables and Ripley, *Modern Applied Statistics with S* (2002), secti
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import eigen
-from jdimred._numerics.products import inner, matmul, with_diagonal
-from jdimred._numerics.scales import eps, reciprocal, root, two_sum
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, Tile, as_rows, as_table, map_rows
-from jdimred._numerics.tables.sparse import Centred, SparseRows
-from jdimred.core._bayes import decision_function as decision_function
-from jdimred.core._bayes import predict as predict
-from jdimred.core._bayes import predict_log_proba as predict_log_proba
-from jdimred.core._bayes import predict_proba as predict_proba
-from jdimred.core._model import location, model, static
+from jdimred._numerics import arithmetic, eigen, models
+from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt, two_sum
+from jdimred._numerics.models import Status, flag, location, model, static, unless_fatal
+from jdimred._numerics.moments import is_coarse
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Residuals, Table, as_rows, as_table, map_rows
+from jdimred.core import _bayes
 from jdimred.core._solvers import discriminant, within_class
-from jdimred.core.moments import Moments, accumulate, deviations, is_coarse
+from jdimred.core._solvers.discriminant import Axes, Classes
+from jdimred.core._solvers.within_class import Solution
+from jdimred.core.moments import Moments
 
 SOLVERS = ("cholesky", "svd")
 # In standard deviations. The axes take a class that is further from the others to be this far.
@@ -85,47 +81,43 @@ class LDAModel:
         return self.scores, self.centroids, (self.xbar.shape[0], 0)
 
 
-def _structure(
-    within: Array | Centred,
-    relative_std: Array,
-    gaps: Array,
-    classes: discriminant.Classes,
-    axes: Array,
-) -> Array:
-    """Total correlations (d, a), from standardised gaps and axes."""
-    shares = classes.counts / classes.divisor
-    gaps = gaps - matmul(shares / jnp.sum(shares), gaps)
-    covariance = within_class.times(within, axes * relative_std) * relative_std
-    covariance += matmul(inner(axes, gaps) * shares, gaps)
-    column_std = root(relative_std**2 + matmul(shares, gaps**2))
-    axis_std = root(jnp.sum(covariance * axes, axis=1))
-    return covariance.T * reciprocal(axis_std) * reciprocal(column_std)[:, None]
-
-
-def _within(moments: Moments, wide_rows: Tile | Centred | None) -> Array | Centred:
-    """The within-class correlation, in the form that `within_class` takes."""
-    norm = reciprocal(root(moments.scaled_squares))
-    if wide_rows is None:
-        return moments.scaled_scatter * norm * norm[:, None]
-    if isinstance(wide_rows, Centred):
-        return replace(wide_rows, factor=wide_rows.factor * norm)
-    drift = (moments.mean_residuals / moments.unit).at[wide_rows.labels].get(mode="clip")
-    within = deviations(moments.means, moments.unit, wide_rows) - drift
-    return within * root(wide_rows.weights)[:, None] * norm
+decision_function, predict = _bayes.decision_function, _bayes.predict
+predict_proba, predict_log_proba = _bayes.predict_proba, _bayes.predict_log_proba
 
 
 class _Frame(NamedTuple):
-    """The origin, the class means less it, and `discriminant.column_scales`."""
+    """The origin, the class means less it, the ``std`` within classes, and `column_scales`."""
 
     xbar: Array
-    gaps: Array
-    standard_gaps: Array
+    offsets: Array
+    standardised: Array
+    std: Array
     active: Array
     scale: Array
 
 
-def _frame(moments: Moments, priors: Array, within_std: Array, from_median: bool) -> _Frame:
-    present = moments.counts[:, None] > 0
+def _structure(within: Any, frame: _Frame, classes: Classes, axes: Array) -> Array:
+    """Total correlations (d, a) of the columns with standardised axes."""
+    shares, relative_std = classes.counts / classes.divisor, frame.std * reciprocal(frame.scale)
+    offsets = frame.standardised - matmul(shares / jnp.sum(shares), frame.standardised)
+    covariance = within_class.times(within, axes * relative_std) * relative_std
+    covariance += matmul(inner(axes, offsets) * shares, offsets)
+    column_std = safe_sqrt(relative_std**2 + matmul(shares, offsets**2))
+    axis_std = safe_sqrt(jnp.sum(covariance * axes, axis=1))
+    return covariance.T * reciprocal(axis_std) * reciprocal(column_std)[:, None]
+
+
+def _within(moments: Moments, residuals: Residuals | None) -> Any:
+    """The within-class correlation, in the form that `within_class` takes."""
+    if residuals is not None:
+        return residuals.standardised(moments)
+    norm = reciprocal(safe_sqrt(moments.scaled_squares))
+    return moments.scaled_scatter * norm * norm[:, None]
+
+
+def _frame(moments: Moments, classes: Classes, from_median: bool) -> _Frame:
+    present, priors = moments.counts[:, None] > 0, classes.priors
+    within_std = moments.std(classes.divisor)
     if from_median:
         anchor, offsets, active, scale = discriminant.median_offsets(moments, within_std)
     else:
@@ -135,8 +127,9 @@ def _frame(moments: Moments, priors: Array, within_std: Array, from_median: bool
     standard = jnp.clip(offsets * reciprocal(scale), -_FURTHEST, _FURTHEST)
     middle = matmul(priors, standard)
     xbar, residual = two_sum(anchor, middle * scale)
-    gaps = jnp.where(present, offsets - middle * scale, 0) + residual
-    return _Frame(xbar, gaps, jnp.where(present, standard - middle, 0), active, scale)
+    offsets = jnp.where(present, offsets - middle * scale, 0) + residual
+    standard = jnp.where(present, standard - middle, 0)
+    return _Frame(xbar, offsets, standard, within_std, active, scale)
 
 
 def _far_classes(centroids: Array, frame: _Frame, by_svd: bool) -> Array:
@@ -149,86 +142,21 @@ def _far_classes(centroids: Array, frame: _Frame, by_svd: bool) -> Array:
     return flag(jnp.any(far) | separating, Status.UNRESOLVED)
 
 
-@partial(jax.jit, static_argnames=("n_components", "always_shrink", "solver", "sweep"))
-def _solve(
-    moments: Moments,
-    wide_rows: Tile | Centred | None,
-    priors: ArrayLike | None,
-    shrinkage: ArrayLike | None,
-    n_components: int | None,
-    always_shrink: bool,
-    solver: str,
-    sweep: bool = False,
-) -> LDAModel:
-    count, n_components = discriminant.count_axes(n_components, *moments.means.shape)
-    if always_shrink and shrinkage is not None:
-        raise ValueError("Give either a shrinkage or always_shrink=True, not both.")
-    if solver not in SOLVERS:
-        raise ValueError(f"solver must be one of {SOLVERS}, got {solver!r}.")
-    classes = discriminant.weigh_classes(moments.counts, priors, moments.status)
-    within, within_std = _within(moments, wide_rows), moments.spread(classes.divisor)
-    by_svd = solver == "svd"
-    frame = xbar, gaps, standard_gaps, active, scale = _frame(
-        moments, classes.priors, within_std, by_svd
-    )
-
-    factor = discriminant.between_factor(standard_gaps, classes)
-    by_chance = jnp.sum(classes.priors * (1 - classes.priors) * reciprocal(classes.counts))
-    solve = partial(
-        within_class.solve,
-        within,
-        active,
-        signal=factor * reciprocal(root(by_chance)),
-        total=jnp.sum(classes.counts),
-        divisor=classes.divisor,
-        shrinkage=shrinkage,
-        always_shrink=always_shrink,
-        by_spectrum=sweep or by_svd,
-    )
+def _axes(
+    solve: Callable[..., Solution], between: Array, classes: Classes, count: int, by_svd: bool
+) -> tuple[Axes, Array]:
+    """Solve ``B' B a = ratio W a`` with ``solve(rows) = rows inv(W)``; also give the shrinkage."""
     if by_svd:
-        lengths, basis = discriminant.orthonormal_factor(factor)
-        solution = solve(basis)
-        axes = discriminant.axes_by_svd(lengths, basis, solution.rows, classes, count)
+        lengths, basis = discriminant.orthonormal_factor(between)
+        solved = solve(basis)
+        axes = discriminant.axes_by_svd(lengths, basis, solved.rows, classes, count)
     else:
-        solution = solve(factor)
-        axes = discriminant.axes_of(factor, solution.rows, solution.ridge, classes, count)
-
-    scalings = axes.vectors * reciprocal(scale)
-    sign = eigen.signs(scalings, moments.data_eps)[:, None]
-    standard_axes, scalings = axes.vectors * sign, scalings * sign
-    centroids, amount = inner(gaps, scalings), solution.shrinkage
-    status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
-    coarse = is_coarse(xbar, within_std + jnp.max(jnp.abs(gaps), axis=0), moments.data_eps)
-    status = unless_fatal(
-        status,
-        axes.status
-        | solution.status
-        | _far_classes(centroids, frame, by_svd)
-        | flag(coarse, Status.COARSE_COLUMN),
-    )
-    fisher_ratios, explained = discriminant.ratios(axes, classes)
-    relative_std = within_std * reciprocal(scale)
-    fitted = LDAModel(
-        counts=classes.counts,
-        priors=classes.priors,
-        means=jnp.where(classes.counts[:, None] > 0, moments.means, jnp.nan),
-        xbar=xbar,
-        scalings=scalings.T,
-        centroids=centroids,
-        fisher_ratios=fisher_ratios,
-        explained_variance_ratio=explained,
-        structure=_structure(within, relative_std, standard_gaps, classes, standard_axes),
-        shrinkage=amount,
-        within_std=within_std,
-        within=moments.means[:0] if isinstance(within, Centred) else within,
-        rank=axes.rank,
-        status=status,
-        n_components=n_components,
-    )
-    return spoil(fitted, status)
+        solved = solve(between)
+        axes = discriminant.axes_of(between, solved.rows, solved.ridge, classes, count)
+    return axes._replace(status=axes.status | solved.status), solved.shrinkage
 
 
-@partial(jax.jit, static_argnames=("n_components", "always_shrink", "solver", "sweep"))
+@jit
 def fit_moments(
     moments: Moments,
     *,
@@ -238,19 +166,56 @@ def fit_moments(
     always_shrink: bool = False,
     solver: str = "cholesky",
     sweep: bool = False,
+    residuals: Residuals | None = None,
 ) -> LDAModel:
     """`fit`, from the class moments of the rows.
 
     ``sweep`` solves by an eigendecomposition, which a ``vmap`` over ``shrinkage`` shares.
+    ``residuals`` are the rows less their class means, which stand in for a full scatter.
     """
-    if moments.is_diagonal:
+    count, n_components = discriminant.count_axes(n_components, *moments.means.shape)
+    if moments.is_diagonal and residuals is None:
         raise ValueError("LDA needs the full scatter; fit the moments with diagonal=False.")
-    return _solve(moments, None, priors, shrinkage, n_components, always_shrink, solver, sweep)
+    if always_shrink and shrinkage is not None:
+        raise ValueError("Give either a shrinkage or always_shrink=True, not both.")
+    if solver not in SOLVERS:
+        raise ValueError(f"solver must be one of {SOLVERS}, got {solver!r}.")
+    classes = discriminant.weigh_classes(moments.counts, priors, moments.status)
+    by_svd = solver == "svd"
+    frame = _frame(moments, classes, by_svd)
+
+    # The equation, on columns of unit variance within classes.
+    within = _within(moments, residuals)
+    between = discriminant.between_factor(frame.standardised, classes)
+    rule = within_class.Rule(shrinkage, always_shrink, by_spectrum=sweep or by_svd)
+    solve = partial(within_class.solve, within, frame.active, between, classes, rule)
+    axes, amount = _axes(solve, between, classes, count, by_svd)
+
+    # Its answer in the data's units, and what to report of it.
+    scalings = axes.vectors * reciprocal(frame.scale)
+    sign = eigen.signs(scalings, moments.data_eps)[:, None]
+    centroids = inner(frame.offsets, scalings * sign)
+    status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
+    reach = frame.std + jnp.max(jnp.abs(frame.offsets), axis=0)
+    coarse = flag(is_coarse(frame.xbar, reach, moments.data_eps), Status.COARSE_COLUMN)
+    fitted = LDAModel(
+        **discriminant.fields(axes, classes, n_components),
+        means=jnp.where(classes.counts[:, None] > 0, moments.means, jnp.nan),
+        xbar=frame.xbar,
+        scalings=(scalings * sign).T,
+        centroids=centroids,
+        structure=_structure(within, frame, classes, axes.vectors * sign),
+        shrinkage=amount,
+        within_std=frame.std,
+        within=within if isinstance(within, Array) else moments.means[:0],
+        status=unless_fatal(status, axes.status | _far_classes(centroids, frame, by_svd) | coarse),
+    )
+    return models.nan_if_fatal(fitted)
 
 
-@partial(jax.jit, static_argnames=("n_classes", "n_components", "always_shrink", "solver", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     y: ArrayLike | None,
     *,
     n_classes: int,
@@ -282,20 +247,23 @@ def fit(
         The first sets ``Status.UNRESOLVED`` if a class lies too far from the others for it, or
         the axes lean on nearly dependent columns. The second copes with both, is several times
         slower, and has no derivative.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = core.lda.fit(X, y, n_classes=3)
+    >>> core.lda.predict(model, X[::50]).tolist()
+    [0, 1, 2]
     """
-    rows = as_rows(x, y, weights, dtype)
-    wide = rows.n_rows < rows.n_features
-    wide_rows: Tile | Centred | None
-    if isinstance(rows, SparseRows) and within_class.is_implicit(rows.n_rows, rows.n_features):
-        moments = accumulate(rows, n_classes, diagonal=True)
-        wide_rows = rows.centred(moments.means, moments.mean_residuals, 1 / moments.unit)
-    else:
-        moments = accumulate(rows, n_classes, diagonal=wide)
-        wide_rows = rows.as_tile() if wide else None
-    return _solve(moments, wide_rows, priors, shrinkage, n_components, always_shrink, solver)
+    table = as_table(x, y, weights, dtype)
+    moments = table.moments(n_classes, diagonal=not table.forms_scatter)
+    residuals = None if table.forms_scatter else table.residuals(moments)
+    rule: Any = {"shrinkage": shrinkage, "always_shrink": always_shrink, "solver": solver}
+    rule |= {"n_components": n_components, "priors": priors}
+    return fit_moments(moments, residuals=residuals, **rule)
 
 
-@jax.jit
+@jit
 def to_moments(model: LDAModel) -> Moments:
     """The class moments of the training rows."""
     means, unit = jnp.nan_to_num(model.means), jnp.where(model.within_std > 0, model.within_std, 1)
@@ -308,21 +276,21 @@ def projection(model: LDAModel) -> tuple[Array, Array]:
     return model.xbar, model.scalings[:, : model.n_components].T
 
 
-@jax.jit
+@jit
 def transform(model: LDAModel, x: ArrayLike) -> Array:
     """The discriminant scores (n, n_components) of ``x`` (n, d)."""
     scores = partial(model.scores, count=model.n_components)
-    return map_rows(scores, as_table(x, model.xbar.shape[0]))
+    return map_rows(scores, as_rows(x, model.xbar.shape[0]))
 
 
-@jax.jit
+@jit
 def coef(model: LDAModel) -> Array:
     """The slopes of `decision_function`: (K, d), or (1, d) for two classes."""
     slopes = inner(model.centroids, model.scalings)
     return slopes[1:] - slopes[:1] if slopes.shape[0] == 2 else slopes
 
 
-@jax.jit
+@jit
 def intercept(model: LDAModel) -> Array:
     """`decision_function` at the origin: (K,), or (1,) for two classes."""
     at_centre = decision_function(model, model.xbar[None]).reshape(-1)
@@ -333,23 +301,23 @@ def _divisor(model: LDAModel) -> Array:
     return jnp.sum(model.counts - (model.counts > 0))
 
 
-@jax.jit
+@jit
 def within_scatter(model: LDAModel) -> Array:
     """``S_w = sum_i w_i (x_i - mean_k)(x_i - mean_k)'``, (d, d), before shrinkage."""
     correlation = within_class.as_matrix(model.within)
     return correlation * model.within_std * model.within_std[:, None] * _divisor(model)
 
 
-@jax.jit
+@jit
 def between_scatter(model: LDAModel) -> Array:
     """``S_b = n sum_k prior_k (mean_k - xbar)(mean_k - xbar)'``, (d, d)."""
-    gaps = jnp.where(model.counts[:, None] == 0, 0, model.means - model.xbar)
-    gaps = gaps - matmul(model.priors, gaps)
-    return matmul(gaps.T * model.priors * jnp.sum(model.counts), gaps)
+    offsets = jnp.where(model.counts[:, None] == 0, 0, model.means - model.xbar)
+    offsets = offsets - matmul(model.priors, offsets)
+    return matmul(offsets.T * model.priors * jnp.sum(model.counts), offsets)
 
 
-@jax.jit
+@jit
 def covariance(model: LDAModel) -> Array:
     """The pooled within-class covariance (d, d), after shrinkage."""
     pooled = within_scatter(model) / _divisor(model)
-    return with_diagonal((1 - model.shrinkage) * pooled, jnp.diagonal(pooled))
+    return arithmetic.with_diagonal((1 - model.shrinkage) * pooled, jnp.diagonal(pooled))

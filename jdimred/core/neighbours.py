@@ -4,25 +4,23 @@ One search serves any number of maps: pass its result to their ``fit_neighbours`
 """
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics.neighbours import search, twins
+from jdimred._numerics.arithmetic import mirrored
+from jdimred._numerics.models import Status, flag, model, unless_fatal
+from jdimred._numerics.neighbours import nearest, search
 from jdimred._numerics.neighbours.nearest import Nearest, everyone
-from jdimred._numerics.products import mirrored
-from jdimred._numerics.stages import TRACED, Stages
-from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred._numerics.tables.rows import as_table
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import as_rows
 from jdimred.core._embedding import space as spaces
 from jdimred.core._embedding.space import Space
-from jdimred.core._model import model
 
 # Beside the largest cell. Neighbours are ranked by float32 squares, which underflow below it.
-_LEAST_GAP = 1e-17
+_MIN_GAP = 1e-17
 
 
 @model
@@ -46,7 +44,7 @@ class Neighbours:
     distances: Array
     indices: Array
     typical: Array
-    twins: Array
+    duplicate_of: Array
     space: Space
     status: Array
 
@@ -58,25 +56,28 @@ def _mask(mask: ArrayLike | None, n_rows: int) -> Array:
     return mask
 
 
+@jit
 def _distinct(x: Array, mask: Array | None, metric: str) -> tuple[Space, Array, Array]:
-    x = as_table(x)
+    x = as_rows(x)
     mask = _mask(mask, len(x))
     finite = jnp.all(jnp.isfinite(x), axis=1)
     rows, unit = spaces.scaled(jnp.where((mask & finite)[:, None], x, 0), metric)
-    first = twins.of_rows(rows, mask)
+    first = nearest.duplicate_rows(rows, mask)
     space = Space(rows, unit, first == jnp.arange(len(x)), metric)
     return space, first, flag(mask & ~finite, Status.NON_FINITE)
 
 
+@jit
 def _finish(found: Nearest, space: Space, first: Array, status: Array) -> Neighbours:
     typical = space.distances(space.typical_lengths(space.rows, own=1))
     distances = space.distances(found.distances)
-    underflow = 2 * jnp.sum(found.distances[:, 0] < _LEAST_GAP) > jnp.sum(space.present)
+    underflow = 2 * jnp.sum(found.distances[:, 0] < _MIN_GAP) > jnp.sum(space.present)
     overflow = (distances == jnp.inf) & (found.indices >= 0)
     status = unless_fatal(status, flag(underflow | overflow, Status.OUT_OF_RANGE))
     return Neighbours(distances, found.indices, typical, first, space, status)
 
 
+@jit
 def related(found: Neighbours) -> Neighbours:
     """Without the links that only tie with many others, no nearer than the average row."""
     indices, distances = spaces.related(Nearest(found.indices, found.distances), found.typical)
@@ -99,12 +100,13 @@ def _of_links(indices: Array, distances: Array, mask: Array, status: Array) -> N
     links = (jnp.where(linked, distances, jnp.inf), jnp.where(linked, indices, -1))
     distances, indices = jax.lax.sort(links, num_keys=1)
     space = Space(distances[:, :0], jnp.ones((), distances.dtype), mask, "precomputed")
-    first = twins.of_graph(indices, distances, mask)
+    first = nearest.duplicates_in_graph(indices, distances, mask)
     return Neighbours(distances, indices, _typical_of_graph(distances), first, space, status)
 
 
+@jit
 def _of_matrix(matrix: Array, mask: Array | None, count: int) -> Neighbours:
-    matrix = spaces.as_real(as_table(matrix, len(matrix)))
+    matrix = spaces.as_real(as_rows(matrix, len(matrix)))
     mask = _mask(mask, len(matrix))
     pairs = mask & mask[:, None]
     matrix = spaces.without_rounding(jnp.where(pairs, mirrored(matrix, pairs), 0))
@@ -118,7 +120,7 @@ def _of_matrix(matrix: Array, mask: Array | None, count: int) -> Neighbours:
     return replace(found, typical=spaces.typical_of_given(matrix))
 
 
-@jax.jit
+@jit
 def from_graph(
     indices: ArrayLike, distances: ArrayLike, *, mask: ArrayLike | None = None
 ) -> Neighbours:
@@ -131,13 +133,13 @@ def from_graph(
         a negative one.
     mask : (n,) bool, optional
     """
-    indices, distances = jnp.asarray(indices, jnp.int32), spaces.as_real(as_table(distances))
+    indices, distances = jnp.asarray(indices, jnp.int32), spaces.as_real(as_rows(distances))
     if indices.shape != distances.shape:
         raise ValueError(f"indices has shape {indices.shape}, but distances {distances.shape}.")
     return _of_links(indices, distances, _mask(mask, len(indices)), jnp.int32(0))
 
 
-@partial(jax.jit, static_argnames=("n_neighbors", "metric", "exact", "stages"))
+@staged
 def fit(
     x: ArrayLike,
     *,
@@ -145,7 +147,6 @@ def fit(
     metric: str = "euclidean",
     mask: ArrayLike | None = None,
     exact: bool = False,
-    stages: Stages = TRACED,
 ) -> Neighbours:
     """Find the nearest other rows of each row.
 
@@ -161,15 +162,13 @@ def fit(
     exact : bool
         Compare all pairs. Otherwise more than 4096 rows are searched only as far as it takes
         to find 95% of the true neighbours, as measured on a sample.
-    stages
-        Leave it alone; the estimators use it to run a fit piece by piece.
     """
     spaces.check_metric(metric)
     if n_neighbors < 1:
         raise ValueError(f"n_neighbors must be a positive integer, got {n_neighbors}.")
     count = min(n_neighbors, max(jnp.shape(x)[0] - 1, 1))
     if metric == "precomputed":
-        return stages.call(_of_matrix, x, mask, count=count)
-    space, first, status = stages.call(_distinct, x, mask, metric=metric)
-    found = search.search(stages, space.rows, space.present, count, exact)
-    return stages.call(_finish, found, space, first, status)
+        return _of_matrix(x, mask, count=count)
+    space, first, status = _distinct(x, mask, metric=metric)
+    found = search.search(space.rows, space.present, count, exact)
+    return _finish(found, space, first, status)

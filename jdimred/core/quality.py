@@ -5,27 +5,27 @@ Rows at the same distance share the better rank.
 """
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jdimred._numerics.arithmetic import mirrored
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.products import mirrored
-from jdimred._numerics.stages import TRACED, Stages
-from jdimred._numerics.tables.rows import as_table
+from jdimred._numerics.stages import jit, map_stage, staged
+from jdimred._numerics.table import as_rows
+from jdimred._numerics.tuning import current
 from jdimred.core._embedding import space as spaces
 
-_STATIC = ("n_neighbors", "metric", "max_rows", "stages")
 
-
+@jit
 def _prepared(x: Array, z: Array, metric: str, n_scored: int) -> tuple[Array, Array, Array]:
-    x = as_table(x, len(x) if metric == "precomputed" else None)
+    x = as_rows(x, len(x) if metric == "precomputed" else None)
     rows = mirrored(spaces.as_real(x)) if metric == "precomputed" else spaces.scaled(x, metric)[0]
     scored = nearest.chosen(nearest.everyone(len(x)), n_scored if n_scored < len(x) else None)
-    return rows, spaces.scaled(as_table(z), "euclidean")[0], scored
+    return rows, spaces.scaled(as_rows(z), "euclidean")[0], scored
 
 
 def _block_ranks(
@@ -51,25 +51,24 @@ def _block_ranks(
     return nearest.compare(judge, rows[own], nearest.middle(rows, everyone))
 
 
-def _ranks(
-    x: ArrayLike, z: ArrayLike, n_neighbors: int, metric: str, max_rows: int | None, stages: Stages
-) -> Array:
+def _ranks(x: Any, z: Any, n_neighbors: int, metric: str, max_rows: int | None) -> Array:
     spaces.check_metric(metric)
     n_rows, n_points = jnp.shape(x)[0], jnp.shape(z)[0]
     if n_rows != n_points:
         raise ValueError(f"The data has {n_rows} rows, but the map has {n_points}.")
     if not 1 <= n_neighbors < n_rows / 2:
-        raise ValueError(
-            f"n_neighbors must be positive and below half of the {n_rows} rows, got {n_neighbors}."
-        )
+        limit = f"half of the {n_rows} rows"
+        raise ValueError(f"n_neighbors must be positive and below {limit}, got {n_neighbors}.")
     n_scored = min(n_rows, max_rows or n_rows)
-    data = stages.call(_prepared, x, z, metric=metric, n_scored=n_scored)
-    size = min(max(nearest.block_rows() * 32_768 // n_rows, 16), nearest.block_rows(), n_scored)
+    data = _prepared(x, z, metric=metric, n_scored=n_scored)
+    queries = current().neighbour_queries
+    size = min(max(queries * 32_768 // n_rows, 16), queries, n_scored)
     settings = {"count": n_neighbors, "size": size, "given": metric == "precomputed"}
-    blocks = stages.map("Ranks", _block_ranks, -(-n_scored // size), *data, **settings)
+    blocks = map_stage("Ranks", _block_ranks, -(-n_scored // size), *data, **settings)
     return nearest.joined(blocks, n_scored)
 
 
+@staged
 def _mean_within(ranks: Array, x: Array, z: Array, scale: float | None) -> Array:
     """The share of ranks up to k, or 1 less ``scale`` times their mean excess over it."""
     excess = jnp.maximum(ranks - ranks.shape[1], 0).astype(spaces.as_real(z).dtype)
@@ -77,7 +76,7 @@ def _mean_within(ranks: Array, x: Array, z: Array, scale: float | None) -> Array
     return jnp.where(jnp.all(jnp.isfinite(x)) & jnp.all(jnp.isfinite(z)), score, jnp.nan)
 
 
-@partial(jax.jit, static_argnames=_STATIC)
+@jit
 def neighbor_recall(
     x: ArrayLike,
     z: ArrayLike,
@@ -85,18 +84,17 @@ def neighbor_recall(
     n_neighbors: int = 10,
     metric: str = "euclidean",
     max_rows: int | None = None,
-    stages: Stages = TRACED,
 ) -> Array:
     """The share of each point's nearest in the map ``z`` (n, c) that are its nearest in ``x``.
 
     With ``max_rows``, only an even sample of rows is scored, still against all the others.
     NaN if any cell is not finite.
     """
-    ranks = _ranks(x, z, n_neighbors, metric, max_rows, stages)
-    return stages.call(_mean_within, ranks, x, z, scale=None)
+    ranks = _ranks(x, z, n_neighbors, metric, max_rows)
+    return _mean_within(ranks, x, z, scale=None)
 
 
-@partial(jax.jit, static_argnames=_STATIC)
+@staged
 def trustworthiness(
     x: ArrayLike,
     z: ArrayLike,
@@ -104,12 +102,11 @@ def trustworthiness(
     n_neighbors: int = 5,
     metric: str = "euclidean",
     max_rows: int | None = None,
-    stages: Stages = TRACED,
 ) -> Array:
     """``1 - 2 mean(max(rank - k, 0)) / (2n - 3k - 1)`` over each point's k nearest in the map.
 
     The arguments are those of `neighbor_recall`. Reference: Venna and Kaski (2001).
     """
-    ranks = _ranks(x, z, n_neighbors, metric, max_rows, stages)
+    ranks = _ranks(x, z, n_neighbors, metric, max_rows)
     scale = 2 / (2 * jnp.shape(x)[0] - 3 * n_neighbors - 1)
-    return stages.call(_mean_within, ranks, x, z, scale=scale)
+    return _mean_within(ranks, x, z, scale=scale)

@@ -13,15 +13,13 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jdimred._numerics import descent, eigen
-from jdimred._numerics.linear import lapack
-from jdimred._numerics.linear.cholesky import invert_small
-from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.sampling import noise
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import as_table, working_dtype
-from jdimred.core._model import model
+from jdimred._numerics import descent, eigen, linalg
+from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt
+from jdimred._numerics.indexing import noise
+from jdimred._numerics.linalg import invert_small
+from jdimred._numerics.models import Status, flag, model, nan_if_fatal, unless_fatal
+from jdimred._numerics.stages import jit
+from jdimred._numerics.table import as_rows, working_dtype
 
 METHODS = ("varimax", "quartimax", "equamax", "promax", "oblimin", "geomin")
 _MAX_ITER = 5000
@@ -128,9 +126,8 @@ def _promax(loadings: Array, orthogonal: Array) -> Array:
     target = simple * jnp.abs(simple) ** (_PROMAX_POWER - 1)
     # A factor without loadings stays as it is.
     empty = jnp.diag(jnp.sum(simple**2, axis=0) <= eps(simple.dtype))
-    fitted = matmul(
-        invert_small(matmul(simple.T, simple) + empty)[0], matmul(simple.T, target) + empty
-    )
+    inverse = invert_small(matmul(simple.T, simple) + empty)[0]
+    fitted = matmul(inverse, matmul(simple.T, target) + empty)
     return matmul(orthogonal, _unit_columns(_dual(_unit_columns(fitted))))
 
 
@@ -138,24 +135,23 @@ def _search(
     loadings: Array, method: str, normalize: bool, n_starts: int, key: Array | None
 ) -> tuple[Array, Array]:
     n_variables, count = loadings.shape
-    lengths = root(jnp.sum(loadings**2, axis=1, keepdims=True))
+    lengths = safe_sqrt(jnp.sum(loadings**2, axis=1, keepdims=True))
     weighted = loadings * reciprocal(lengths) if normalize else loadings
     shape, dtype = (n_starts * count, count), loadings.dtype
     draws = noise(shape, dtype) if key is None else jax.random.normal(key, shape, dtype)
-    starts = jax.vmap(lapack.orthonormal)(draws.reshape(n_starts, count, count))
+    starts = jax.vmap(linalg.orthonormal)(draws.reshape(n_starts, count, count))
     starts = starts.at[0].set(jnp.eye(count, dtype=dtype))
     squares = jnp.sum(weighted**2, axis=1)
     if method == "geomin":
         return _minimise(_geomin, jnp.sum(squares + _GEOMIN_OFFSET), weighted, starts, True)
     kappa = {"varimax": 1, "promax": 1, "equamax": count / 2}.get(method, 0) / n_variables
     size = jnp.maximum(jnp.sum(squares**2), jnp.finfo(dtype).tiny)
-    matrix, converged = _minimise(
-        partial(_crawford_ferguson, kappa), size, weighted, starts, method == "oblimin"
-    )
+    criterion = partial(_crawford_ferguson, kappa)
+    matrix, converged = _minimise(criterion, size, weighted, starts, method == "oblimin")
     return _promax(loadings, matrix) if method == "promax" else matrix, converged
 
 
-@partial(jax.jit, static_argnames=("method", "normalize", "n_starts"))
+@jit
 def rotate(
     loadings: ArrayLike,
     *,
@@ -177,13 +173,11 @@ def rotate(
     n_starts : int
         The first start is the identity. ``key`` draws the others; there is a fixed default.
     """
-    loadings = as_table(loadings)
+    loadings = as_rows(loadings)
     loadings = loadings.astype(working_dtype(loadings.dtype))
     if method not in (None, *METHODS) or n_starts < 1:
-        raise ValueError(
-            f"method must be None or one of {METHODS} and n_starts positive, "
-            f"got {method!r} and {n_starts}."
-        )
+        given = f"got {method!r} and {n_starts}"
+        raise ValueError(f"method must be None or one of {METHODS} and n_starts positive, {given}.")
     status = flag(~jnp.isfinite(loadings), Status.NON_FINITE)
     matrix = identity = jnp.eye(loadings.shape[1], dtype=loadings.dtype)
     if method is not None and loadings.shape[1] > 1:
@@ -198,4 +192,4 @@ def rotate(
     sign = eigen.signs(pattern.T, eps(loadings.dtype))
     pattern, matrix = (pattern * sign)[:, order], (matrix * sign)[:, order]
     correlation = matmul(matrix.T, matrix) if oblique else identity
-    return spoil(Rotation(pattern, matrix, correlation, variance[order], status), status)
+    return nan_if_fatal(Rotation(pattern, matrix, correlation, variance[order], status))

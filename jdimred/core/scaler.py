@@ -1,19 +1,18 @@
 """Standardisation: ``z = (x - mean) / scale``."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.scales import eps
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, as_rows, as_table
+from jdimred._numerics import models
+from jdimred._numerics.arithmetic import eps
+from jdimred._numerics.models import Status, flag, location, model, static, unless_fatal
+from jdimred._numerics.moments import is_coarse
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Table, as_rows, as_table
 from jdimred.core import columns
-from jdimred.core._model import location, model, static
 from jdimred.core.columns import Columns
-from jdimred.core.moments import Moments, accumulate, is_coarse
+from jdimred.core.moments import Moments
 
 
 @model
@@ -40,25 +39,23 @@ class ScalerModel:
     with_std: bool = static()
 
 
-@partial(jax.jit, static_argnames=("with_mean", "with_std"))
+@jit
 def fit_moments(
     moments: Moments | Columns, *, with_mean: bool = True, with_std: bool = True
 ) -> ScalerModel:
     """`fit`, from the moments of the rows or of their columns."""
     found = columns.of_moments(moments) if isinstance(moments, Moments) else moments
-    mean, spread = found.means, found.spread(found.counts)
+    mean, std = found.means, found.std(found.counts)
     status = unless_fatal(found.status, flag(~(found.counts > 0), Status.TOO_LITTLE_WEIGHT))
-    status = unless_fatal(
-        status, flag(is_coarse(mean, spread, found.data_eps), Status.COARSE_COLUMN)
-    )
-    scale = jnp.where(spread > 0, spread, 1)
-    fitted = ScalerModel(mean, spread**2, scale, found.counts, status, with_mean, with_std)
-    return spoil(fitted, status)
+    status = unless_fatal(status, flag(is_coarse(mean, std, found.data_eps), Status.COARSE_COLUMN))
+    scale = jnp.where(std > 0, std, 1)
+    fitted = ScalerModel(mean, std**2, scale, found.counts, status, with_mean, with_std)
+    return models.nan_if_fatal(fitted)
 
 
-@partial(jax.jit, static_argnames=("with_mean", "with_std", "skip_nan", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     *,
     weights: ArrayLike | None = None,
     with_mean: bool = True,
@@ -69,14 +66,14 @@ def fit(
     """Find the weighted mean and standard deviation of each column of ``x`` (n, d).
 
     ``with_mean`` and ``with_std`` say which of the two `transform` applies. With ``skip_nan``,
-    NaN is a gap and each column is judged by the cells it has.
+    NaN is a missing value and each column is judged by the cells it has.
     """
-    rows = as_rows(x, None, weights, dtype)
-    moments = columns.accumulate(rows) if skip_nan else accumulate(rows, diagonal=True)
+    table = as_table(x, None, weights, dtype)
+    moments = columns.of_rows(table, True) if skip_nan else table.moments(diagonal=True)
     return fit_moments(moments, with_mean=with_mean, with_std=with_std)
 
 
-@jax.jit
+@jit
 def to_moments(model: ScalerModel) -> Columns:
     """The moments of the training columns."""
     counts, mean = model.n_samples_seen, model.mean
@@ -85,17 +82,17 @@ def to_moments(model: ScalerModel) -> Columns:
     return Columns(counts, *parts, jnp.int32(0), eps(mean.dtype))
 
 
-@jax.jit
+@jit
 def transform(model: ScalerModel, x: ArrayLike) -> Array:
     """Standardise ``x`` (n, d)."""
-    x = as_table(x, model.mean.shape[0])
+    x = as_rows(x, model.mean.shape[0])
     x = x - (model.mean if model.with_mean else 0 * model.mean)
     return x / model.scale if model.with_std else x
 
 
-@jax.jit
+@jit
 def inverse_transform(model: ScalerModel, z: ArrayLike) -> Array:
     """Undo `transform`."""
-    z = as_table(z, model.mean.shape[0])
+    z = as_rows(z, model.mean.shape[0])
     z = z * model.scale if model.with_std else z
     return z + (model.mean if model.with_mean else 0 * model.mean)

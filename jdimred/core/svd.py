@@ -3,21 +3,21 @@
 ``X V V'`` is the best approximation of that rank (Eckart and Young, 1936).
 """
 
-from functools import partial
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
-from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.scales import eps, power_of_two, reciprocal, root
-from jdimred._numerics.status import Status, flag, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, as_rows, as_table, map_rows
-from jdimred.core._model import model
+from jdimred._numerics.arithmetic import eps, inner, matmul, power_of_two, reciprocal, safe_sqrt
+from jdimred._numerics.eigen import Spectrum
+from jdimred._numerics.models import model, nan_if_fatal, unless_fatal
+from jdimred._numerics.moments import residual_dof
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Frame, Table, as_rows, as_table, map_rows
 from jdimred.core._solvers import spectrum
-from jdimred.core.moments import Moments, accumulate, freedom, is_coarse
+from jdimred.core.moments import Moments
 
 
 @model
@@ -45,16 +45,16 @@ class SVDModel:
     status: Array
 
 
-@jax.jit
-def _frames(moments: Moments) -> tuple[spectrum.Frame, spectrum.Frame]:
+@jit
+def _frames(moments: Moments) -> tuple[Frame, Frame]:
     """The rows in one unit: as they are, and centred."""
     unit = jnp.where(moments.scaled_squares > 0, moments.unit, 0)
     common = power_of_two(jnp.max(jnp.maximum(unit, jnp.abs(moments.means[0]))))
     zero, one = jnp.zeros_like(moments.means), jnp.ones_like(unit)
-    return spectrum.Frame(zero, common * one, zero, one), spectrum.Frame.of(moments, unit / common)
+    return Frame(zero, common * one, zero, one), Frame.of(moments, unit / common)
 
 
-@partial(jax.jit, static_argnames="count")
+@jit
 def _by_covariance(moments: Moments, count: int) -> eigen.Spectrum:
     plain, centred = _frames(moments)
     mean = moments.means[0] / plain.unit
@@ -62,11 +62,12 @@ def _by_covariance(moments: Moments, count: int) -> eigen.Spectrum:
     return eigen.leading_spectrum(scatter + moments.counts[0] * mean * mean[:, None], count)
 
 
-@jax.jit
+@jit
 def _less_the_mean(moments: Moments, pairs: eigen.Eigenpairs) -> tuple[Array, Array, Array]:
-    """Each axis's centred sum of squares, a mask of the one for which that may cancel, and it.
+    """Each axis's centred sum of squares, as its eigenvalue less the mean's part of it.
 
-    The mean's shares of the eigenvalues add up to at most 1, so only one can be above a half.
+    That difference can cancel for one axis at most, since the mean's shares of the eigenvalues add
+    up to 1 or less. A mask of that axis and its vector (1, d) follow, so that it can be measured.
     """
     mean = moments.means[0] / _frames(moments)[0].unit
     part = moments.counts[0] * matmul(pairs.vectors, mean) ** 2
@@ -75,25 +76,20 @@ def _less_the_mean(moments: Moments, pairs: eigen.Eigenpairs) -> tuple[Array, Ar
     return pairs.values - part, jnp.arange(len(part)) == worst, pairs.vectors[worst][None]
 
 
-@partial(jax.jit, static_argnames="by_svd")
+@jit
 def _finish(
-    moments: Moments,
-    found: eigen.Spectrum,
-    measured: Array,
-    n_present: ArrayLike,
-    variance_fraction: ArrayLike | None,
-    by_svd: bool,
+    moments: Moments, found: Spectrum, measured: Any, n_present: Any, fraction: Any, by_svd: bool
 ) -> SVDModel:
     (values, axes), (plain, centred) = found.pairs, _frames(moments)
     common = plain.unit[0]
     squares, doubtful, _ = _less_the_mean(moments, found.pairs)
     squares = jnp.where(doubtful, measured, jnp.maximum(squares, 0))
-    n_samples, status = freedom(moments.counts, moments.status, 0)
+    n_samples, status = residual_dof(moments.counts, moments.status, 0)
     total = jnp.sum(moments.scaled_squares * centred.factor**2)
     n_columns = jnp.sum((moments.scaled_squares > 0) | (moments.means[0] != 0))
     wanted = jnp.arange(len(values)) < jnp.minimum(n_present, n_columns)
-    if variance_fraction is not None:
-        within, flags = spectrum.within_fraction(squares, total, variance_fraction)
+    if fraction is not None:
+        within, flags = spectrum.within_fraction(squares, total, fraction)
         wanted, status = wanted & within.at[0].set(True), status | flags
     columns = moments.scaled_squares * centred.factor**2
     columns += n_samples * (moments.means[0] / common) ** 2
@@ -103,30 +99,24 @@ def _finish(
     values, squares = (jnp.where(kept, part, 0) for part in (values, squares))
     axes = jnp.where(kept[:, None], axes, 0)
     variance = squares / n_samples * common * common
-    coarse = is_coarse(moments.means[0], moments.spread(n_samples), moments.data_eps)
-    status = unless_fatal(
-        status,
-        flag(~jnp.isfinite(variance), Status.OUT_OF_RANGE)
-        | flag(coarse, Status.COARSE_COLUMN)
-        | flag(wanted & unresolved, Status.UNRESOLVED)
-        | flag(found.unfinished, Status.NOT_CONVERGED)
-        | spectrum.tie_flag(found, kept),
-    )
+
+    flags = spectrum.flags(found, moments, kept, wanted & unresolved, ~jnp.isfinite(variance))
+    status = unless_fatal(status, flags)
     fitted = SVDModel(
         components=axes * eigen.signs(axes, moments.data_eps)[:, None],
-        singular_values=root(values) * common,
+        singular_values=safe_sqrt(values) * common,
         explained_variance=variance,
         explained_variance_ratio=squares * reciprocal(total),
         n_samples=n_samples,
         rank=jnp.sum(kept, dtype=jnp.int32),
         status=status,
     )
-    return spoil(fitted, status)
+    return nan_if_fatal(fitted)
 
 
-@partial(jax.jit, static_argnames=("n_components", "solver", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     *,
     n_components: int | None = None,
     variance_fraction: ArrayLike | None = None,
@@ -139,17 +129,17 @@ def fit(
 
     The settings are those of `jdimred.core.pca.fit`.
     """
-    rows = as_rows(x, None, weights, dtype)
-    count = spectrum.count_axes(n_components, min(rows.n_rows, rows.n_features))
-    solver = spectrum.solver_for(rows, count, solver)
-    moments = accumulate(rows, diagonal=solver != "covariance")
+    table = as_table(x, None, weights, dtype)
+    count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features))
+    solver = spectrum.solver_for(table, count, solver)
+    moments = table.moments(diagonal=solver != "covariance")
     plain, centred = _frames(moments)
     if solver == "covariance":
         found = _by_covariance(moments, count)
     else:
-        found = spectrum.from_rows(rows, plain, count, solver, tol)
-    squares = spectrum.squares_along(rows, centred, _less_the_mean(moments, found.pairs)[2])
-    return _finish(moments, found, squares, rows.n_present, variance_fraction, solver == "svd")
+        found = spectrum.from_rows(table, plain, count, solver, tol)
+    squares = table.centred(centred).squares_along(_less_the_mean(moments, found.pairs)[2])
+    return _finish(moments, found, squares, table.n_present, variance_fraction, solver == "svd")
 
 
 def projection(model: SVDModel) -> tuple[Array, Array]:
@@ -157,22 +147,22 @@ def projection(model: SVDModel) -> tuple[Array, Array]:
     return 0 * model.components[0], model.components
 
 
-@jax.jit
+@jit
 def transform(model: SVDModel, x: ArrayLike) -> Array:
     """The scores ``X V`` (n, k), which for the training rows are ``U S``."""
     axes = model.components
-    x = as_table(x, axes.shape[1])
+    x = as_rows(x, axes.shape[1])
     # Only a table that has to be converted needs tiles.
     return inner(x, axes) if x.dtype == axes.dtype else map_rows(lambda tile: inner(tile, axes), x)
 
 
-@jax.jit
+@jit
 def left_vectors(model: SVDModel, x: ArrayLike) -> Array:
     """``X V inv(S)`` (n, k), which for the training rows is ``U``."""
     return transform(model, x) * reciprocal(model.singular_values)
 
 
-@jax.jit
+@jit
 def inverse_transform(model: SVDModel, z: ArrayLike) -> Array:
     """``z V'`` (n, d). Of the training scores, this is the best approximation of rank k."""
-    return matmul(as_table(z, model.components.shape[0]), model.components)
+    return matmul(as_rows(z, model.components.shape[0]), model.components)

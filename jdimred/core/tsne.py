@@ -8,31 +8,27 @@ in the map. Reference: van der Maaten and Hinton, "Visualizing data using t-SNE"
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
-from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.stages import TRACED, Descent, Stages
-from jdimred._numerics.status import spoil
+from jdimred._numerics.arithmetic import reciprocal
+from jdimred._numerics.models import model, nan_if_fatal
+from jdimred._numerics.stages import Descent, driver, jit, staged
 from jdimred.core import neighbours
-from jdimred.core._embedding import affinities, descent, field, maps, student
-from jdimred.core._embedding import graph as graphs
-from jdimred.core._embedding import start as starts
-from jdimred.core._embedding.descent import Motion
+from jdimred.core._embedding import field, forces, graph as graphs, maps, start as starts
+from jdimred.core._embedding.forces import Motion, student_log_kernel, student_potential
 from jdimred.core._embedding.graph import Graph
-from jdimred.core._model import model
 from jdimred.core.neighbours import Neighbours
 
 METHODS = ("auto", "exact", "fft")
 N_STEPS = 350
 
 # By number of components, the rows up to which summing over all pairs is the quicker way.
-_MOST_EXACT_ROWS = {1: 1024, 2: 3072, 3: 24_576}
-_START_SPREAD = 1e-2
+_MAX_EXACT_ROWS = {1: 1024, 2: 3072, 3: 24_576}
+_START_EXTENT = 1e-2
 # The first quarter of the steps are the early ones. Rates are for each row, and both pairs were
 # chosen for the least divergence in few steps.
 _EARLY_PART = 4
@@ -41,7 +37,6 @@ _MOMENTA = (0.8, 0.9)
 _PLACING_NEIGHBOURS = 30
 _PLACING_PERPLEXITY = 10.0
 _PLACING_RATE = 0.5
-_STATIC = ("n_components", "max_iter", "init", "method")
 
 
 @model
@@ -82,27 +77,24 @@ class _Terms(NamedTuple):
     momenta: Array
 
 
+@jit
 def _conditional(found: Neighbours, perplexity: ArrayLike) -> tuple[Array, Array]:
     """``p_j|i``, and the perplexity that it has."""
     others = jnp.sum(found.space.present, dtype=found.distances.dtype) - 1
     perplexity = jnp.asarray(perplexity, others.dtype)
     # With a perplexity of all the other rows every affinity is the same, and no map is better.
     perplexity = jnp.where(perplexity < others, perplexity, jnp.maximum(others / 3, 1))
-    return affinities.gaussian(found.distances, perplexity), perplexity
+    return graphs.gaussian(found.distances, perplexity), perplexity
 
 
+@jit
 def _terms(
-    indices: Array,
-    conditional: Array,
-    returned: Array,
-    present: Array,
-    n_steps: ArrayLike,
-    early_exaggeration: ArrayLike,
-    learning_rate: ArrayLike | None,
+    links: tuple[Array, ...], present: Array, n_steps: Any, exaggeration: Any, learning_rate: Any
 ) -> _Terms:
+    indices, conditional, returned = links
     real = partial(jnp.asarray, dtype=conditional.dtype)
     joint = (conditional + jnp.maximum(returned, 0)) * reciprocal(2 * jnp.sum(conditional))
-    exaggerations = jnp.stack([real(early_exaggeration), real(1)])
+    exaggerations = jnp.stack([real(exaggeration), real(1)])
     # The attraction allows longer steps the more rows share it (Belkina et al., 2019).
     rates = real(jnp.sum(present)) * real(_RATES) / exaggerations
     rates = rates if learning_rate is None else jnp.full(2, real(learning_rate))
@@ -113,13 +105,13 @@ def _terms(
 def _potential(points: Array, present: Array, exact: bool) -> tuple[Array, Array, Any]:
     """The normalisation of Q, the slope (n, c) of each point's share of it, and the field."""
     grid = None if exact else field.of(points, present)
-    values, slopes = field.at(grid, points) if grid else student.potential(points, points, present)
+    values, slopes = field.at(grid, points) if grid else student_potential(points, points, present)
     # Each point counts itself.
     return jnp.sum(jnp.where(present, values - 1, 0)), slopes, grid
 
 
 def _attraction(_: Array, motion: Motion, terms: _Terms) -> Array:
-    return graphs.by_row(terms.graph, motion.points, student.attraction)
+    return graphs.by_row(terms.graph, motion.points, forces.student_attraction)
 
 
 def _repulsion(_: Array, motion: Motion, terms: _Terms, exact: bool) -> Array:
@@ -127,43 +119,39 @@ def _repulsion(_: Array, motion: Motion, terms: _Terms, exact: bool) -> Array:
     return slopes * -reciprocal(total) * terms.present[:, None]
 
 
-def _move(
-    step: Array, motion: Motion, terms: _Terms, attraction: Array, repulsion: Array
-) -> Motion:
+def _move(step: Array, motion: Motion, terms: _Terms, pull: Array, push: Array) -> Motion:
     phase = (step >= terms.n_steps // _EARLY_PART).astype(jnp.int32)
-    forces = 2 * (terms.exaggerations[phase] * attraction + repulsion)
-    return descent.with_gains(motion, forces, terms.rates[phase], terms.momenta[phase])
+    total = 2 * (terms.exaggerations[phase] * pull + push)
+    return forces.with_gains(motion, total, terms.rates[phase], terms.momenta[phase])
 
 
-_DESCENTS = {
-    exact: Descent((_attraction, partial(_repulsion, exact=exact)), _move)
-    for exact in (False, True)
-}
+_DESCENTS = [Descent((_attraction, partial(_repulsion, exact=e)), _move) for e in (False, True)]
 
 
+@jit
 def _finish(
-    points: Array, found: Neighbours, terms: _Terms, perplexity: Array, exact: bool
+    points: Array, found: Neighbours, terms: _Terms, reached: Any, exact: bool
 ) -> TSNEModel:
     def divergence(here: Array, there: Array, weights: Array) -> Array:
-        return jnp.sum(xlogy(weights, weights) - weights * student.log_kernel(here, there), axis=1)
+        return jnp.sum(xlogy(weights, weights) - weights * student_log_kernel(here, there), axis=1)
 
     points = starts.centred(points, terms.present)
     total, _, grid = _potential(points, terms.present, exact)
     kl = jnp.sum(graphs.by_segment(terms.graph, points, divergence))
-    within_reach = (perplexity < found.indices.shape[1]) | (perplexity == 1)
-    valid = (perplexity >= 1) & within_reach & (terms.exaggerations[0] >= 1) & (terms.rates[1] >= 0)
+    within_reach = (reached < found.indices.shape[1]) | (reached == 1)
+    valid = (reached >= 1) & within_reach & (terms.exaggerations[0] >= 1) & (terms.rates[1] >= 0)
     fitted = TSNEModel(
         **maps.fields(points, found, valid),
         kl_divergence=kl + xlogy(jnp.sum(terms.graph.degrees), total),
-        perplexity=perplexity,
+        perplexity=reached,
         learning_rate=terms.rates[1],
         n_iter=terms.n_steps,
         field=grid,
     )
-    return spoil(fitted, fitted.status)
+    return nan_if_fatal(fitted)
 
 
-@partial(jax.jit, static_argnames=(*_STATIC, "stages"))
+@staged
 def fit_neighbours(
     found: Neighbours,
     *,
@@ -176,7 +164,6 @@ def fit_neighbours(
     start: Array | None = None,
     method: str = "auto",
     key: Array | None = None,
-    stages: Stages = TRACED,
 ) -> TSNEModel:
     """Map rows whose neighbours are known.
 
@@ -200,46 +187,41 @@ def fit_neighbours(
         Whether the repulsion is summed over all pairs or interpolated from a grid.
     key : JAX key, optional
         Draws a random start, or the slight jitter of another. None is a fixed draw.
-    stages
-        As in `neighbours.fit`.
     """
-    if n_components not in _MOST_EXACT_ROWS:
+    if n_components not in _MAX_EXACT_ROWS:
         raise ValueError(f"t-SNE's n_components must be 1, 2 or 3, got {n_components}.")
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, got {method!r}.")
-    few = len(found.indices) <= _MOST_EXACT_ROWS[n_components]
+    few = len(found.indices) <= _MAX_EXACT_ROWS[n_components]
     exact = few if method == "auto" else method == "exact"
-    found = stages.call(neighbours.related, found)
-    conditional, reached = stages.call(_conditional, found, perplexity=perplexity)
-    links = (found.indices, conditional, graphs.returned(stages, found.indices, conditional))
-    schedule = {"early_exaggeration": early_exaggeration, "learning_rate": learning_rate}
-    terms = stages.call(_terms, *links, found.space.present, np.int32(max_iter), **schedule)
-    motion = starts.choose(
-        stages, init, start, found.space, terms.graph, key, n_components, _START_SPREAD
-    )
-    motion = stages.descend("t-SNE", _DESCENTS[exact], max_iter, motion, terms)
-    return stages.call(_finish, motion.points, found, terms, reached, exact=exact)
+    found = neighbours.related(found)
+    conditional, reached = _conditional(found, perplexity=perplexity)
+    links = (found.indices, conditional, graphs.returned(found.indices, conditional))
+    schedule = (np.int32(max_iter), early_exaggeration, learning_rate)
+    terms = _terms(links, found.space.present, *schedule)
+    motion = starts.choose(init, start, found.space, terms.graph, key, n_components, _START_EXTENT)
+    motion = driver.get().descend("t-SNE", _DESCENTS[exact], max_iter, motion, terms)
+    return _finish(motion.points, found, terms, reached, exact=exact)
 
 
-@partial(jax.jit, static_argnames=(*_STATIC, "n_neighbors", "metric", "stages"))
+@partial(staged, forwards_to=fit_neighbours)
 def fit(
     x: ArrayLike,
     *,
     n_neighbors: int = 90,
     metric: str = "euclidean",
     mask: ArrayLike | None = None,
-    stages: Stages = TRACED,
     **settings: Any,
 ) -> TSNEModel:
     """Map the rows of ``x`` (n, d): `neighbours.fit`, then `fit_neighbours` with ``settings``.
 
     ``n_neighbors`` fixes shapes, so it does not follow the perplexity; give three times that.
     """
-    found = stages.fit(neighbours.fit, x, n_neighbors=n_neighbors, metric=metric, mask=mask)
-    return stages.fit(fit_neighbours, found, **settings)
+    found = neighbours.fit(x, n_neighbors=n_neighbors, metric=metric, mask=mask)
+    return fit_neighbours(found, **settings)
 
 
-@jax.jit
+@jit
 def transform(model: TSNEModel, x: ArrayLike) -> Array:
     """The place (m, n_components) of each row of ``x`` (m, d) in the frozen map.
 
@@ -248,13 +230,13 @@ def transform(model: TSNEModel, x: ArrayLike) -> Array:
     known, present = maps.known_points(model), model.space.present
 
     def weigh(distances: Array) -> Array:
-        return affinities.gaussian(distances, jnp.minimum(model.perplexity, _PLACING_PERPLEXITY))
+        return graphs.gaussian(distances, jnp.minimum(model.perplexity, _PLACING_PERPLEXITY))
 
-    def forces(_: Array, points: Array, anchors: Array, weights: Array) -> Array:
+    def pushes(_: Array, points: Array, anchors: Array, weights: Array) -> Array:
         grid = model.field
         total, slopes = (
-            field.at(grid, points) if grid else student.potential(points, known, present)
+            field.at(grid, points) if grid else student_potential(points, known, present)
         )
-        return student.attraction(points, anchors, weights) - slopes / total[:, None]
+        return forces.student_attraction(points, anchors, weights) - slopes / total[:, None]
 
-    return maps.place(model, x, _PLACING_NEIGHBOURS, weigh, forces, _PLACING_RATE)
+    return maps.place(model, x, _PLACING_NEIGHBOURS, weigh, pushes, _PLACING_RATE)

@@ -15,30 +15,25 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jdimred._numerics.arithmetic import reciprocal
 from jdimred._numerics.indexing import take
+from jdimred._numerics.models import model, nan_if_fatal
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.stages import TRACED, Descent, Stages
-from jdimred._numerics.status import spoil
+from jdimred._numerics.stages import Descent, driver, jit, staged
 from jdimred.core import neighbours
-from jdimred.core._embedding import affinities, descent, maps, membership
-from jdimred.core._embedding import graph as graphs
-from jdimred.core._embedding import start as starts
-from jdimred.core._embedding.descent import Motion
+from jdimred.core._embedding import forces, graph as graphs, maps, start as starts
+from jdimred.core._embedding.forces import Crowd, Curve, Motion, fitted_curve
 from jdimred.core._embedding.graph import Graph
-from jdimred.core._embedding.membership import Crowd, Curve
-from jdimred.core._model import model
 from jdimred.core.neighbours import Neighbours
 
 # What each point sees in one epoch.
 _NEIGHBOURS_DRAWN = 8
-_STRANGERS_DRAWN = 16
+_NEGATIVE_SAMPLES = 16
 _SHARING = 128
 # In units of the spread. A start as wide as the finished map need not spend epochs growing.
-_START_SPREAD = 6.0
+_START_EXTENT = 6.0
 _RATE = 1.0
 _PLACING_RATE = 0.1
-_STATIC = ("n_components", "n_epochs", "init")
 
 
 @model
@@ -96,47 +91,33 @@ def _supervised(indices: Array, weights: Array, y: Array, target_weight: ArrayLi
     share = jnp.asarray(target_weight, weights.dtype)
     between = jnp.minimum(5 * share / (1 - share), 60)
     unknown = jnp.minimum(between / 5, 1)
-    weakened = weights * jnp.exp(
-        -jnp.where((own < 0) | (other < 0), unknown, (own != other) * between)
-    )
+    penalties = jnp.where((own < 0) | (other < 0), unknown, (own != other) * between)
+    weakened = weights * jnp.exp(-penalties)
     scale = reciprocal(jnp.max(weakened, axis=1).at[indices].max(weakened))
     restored = _union(weakened * scale[:, None], weakened * scale[indices])
     return jnp.where(share > 0, restored, weights)
 
 
-def _graph(
-    indices: Array, directed: Array, returned: Array, y: Array | None, target_weight: ArrayLike
-) -> tuple[Graph, Array]:
+@jit
+def _graph(links: tuple[Array, ...], y: Array | None, target_weight: Any) -> tuple[Graph, Array]:
+    indices, directed, returned = links
     weights = jnp.where(indices < 0, 0, _union(directed, jnp.maximum(returned, 0)))
     if y is not None:
         weights = _supervised(indices, weights, y, target_weight)
     return graphs.join(indices, weights, returned >= 0), weights
 
 
-def _terms(
-    graph: Graph,
-    present: Array,
-    key: Array | None,
-    n_epochs: Array,
-    n_neighbors: int,
-    min_dist: ArrayLike,
-    spread: ArrayLike,
-    repulsion_strength: ArrayLike,
-    negative_sample_rate: ArrayLike,
-    learning_rate: ArrayLike,
-) -> _Terms:
-    real = partial(jnp.asarray, dtype=graph.weights.dtype)
-    seed, sets = starts.seed_of(key), min(max(n_neighbors // 3, 4), 32)
-    drawn = graphs.draws(graph, sets * _NEIGHBOURS_DRAWN, seed)
-    return _Terms(
-        # The draws are in the order of the edges, so every set takes from all along it.
-        drawn.reshape(_NEIGHBOURS_DRAWN, sets, -1).transpose(1, 2, 0),
-        Crowd.of(present, seed),
-        membership.fitted(real(min_dist), real(spread)),
-        real(repulsion_strength) * real(negative_sample_rate),
-        _RATE * real(learning_rate) * real(spread),
-        n_epochs,
+@jit
+def _terms(graph: Graph, found: Neighbours, key: Any, n_epochs: Any, rates: Any) -> _Terms:
+    min_dist, spread, repulsion, learning_rate = (
+        jnp.asarray(r, graph.weights.dtype) for r in rates
     )
+    seed, sets = starts.seed_of(key), min(max(found.indices.shape[1] // 3, 4), 32)
+    drawn = graphs.draws(graph, sets * _NEIGHBOURS_DRAWN, seed)
+    # The draws are in the order of the edges, so every set takes from all along it.
+    drawn = drawn.reshape(_NEIGHBOURS_DRAWN, sets, -1).transpose(1, 2, 0)
+    crowd, curve = Crowd.of(found.space.present, seed), fitted_curve(min_dist, spread)
+    return _Terms(drawn, crowd, curve, repulsion, _RATE * learning_rate * spread, n_epochs)
 
 
 def _attraction(step: Array, motion: Motion, terms: _Terms) -> Array:
@@ -149,21 +130,20 @@ def _repulsion(step: Array, motion: Motion, terms: _Terms) -> Array:
     n_rows = len(motion.points)
     size = min(n_rows, _SHARING)
     sets = -(-n_rows // size)
-    strangers = take(motion.points, terms.crowd.draw(step, (sets, 1, _STRANGERS_DRAWN)))
+    negative_samples = take(motion.points, terms.crowd.draw(step, (sets, 1, _NEGATIVE_SAMPLES)))
     blocks = jnp.pad(motion.points, ((0, sets * size - n_rows), (0, 0))).reshape(sets, size, -1)
-    pushes = jax.vmap(terms.curve.repulsion)(blocks, lax.optimization_barrier(strangers))
+    pushes = jax.vmap(terms.curve.repulsion)(blocks, lax.optimization_barrier(negative_samples))
     return terms.repulsion * nearest.joined(pushes, n_rows)
 
 
-def _move(
-    step: Array, motion: Motion, terms: _Terms, attraction: Array, repulsion: Array
-) -> Motion:
-    return descent.with_adam(motion, attraction + repulsion, step, terms.n_epochs, terms.rate)
+def _move(step: Array, motion: Motion, terms: _Terms, pull: Array, push: Array) -> Motion:
+    return forces.with_adam(motion, pull + push, step, terms.n_epochs, terms.rate)
 
 
 _DESCENT = Descent((_attraction, _repulsion), _move)
 
 
+@jit
 def _finish(
     points: Array, found: Neighbours, weights: Array, terms: _Terms, target_weight: ArrayLike
 ) -> UMAPModel:
@@ -180,10 +160,10 @@ def _finish(
         repulsion=terms.repulsion,
         seed=terms.crowd.seed,
     )
-    return spoil(fitted, fitted.status)
+    return nan_if_fatal(fitted)
 
 
-@partial(jax.jit, static_argnames=(*_STATIC, "stages"))
+@staged
 def fit_neighbours(
     found: Neighbours,
     y: Array | None = None,
@@ -199,7 +179,6 @@ def fit_neighbours(
     init: str = "spectral",
     start: Array | None = None,
     key: Array | None = None,
-    stages: Stages = TRACED,
 ) -> UMAPModel:
     """Map rows whose neighbours are known.
 
@@ -224,38 +203,23 @@ def fit_neighbours(
         The first positions, in place of ``init``.
     key : JAX key, optional
         None is a fixed draw.
-    stages
-        As in `neighbours.fit`.
     """
     if n_components < 1:
         raise ValueError(f"n_components must be a positive integer, got {n_components}.")
-    n_rows, n_neighbors = found.indices.shape
-    n_epochs = default_epochs(n_rows) if n_epochs is None else n_epochs
-    found = stages.call(neighbours.related, found)
-    directed = stages.call(affinities.fuzzy, found.distances)
-    links = (found.indices, directed, graphs.returned(stages, found.indices, directed))
-    graph, weights = stages.call(_graph, *links, y, target_weight=target_weight)
-    terms = stages.call(
-        _terms,
-        graph,
-        found.space.present,
-        key,
-        np.int32(n_epochs),
-        n_neighbors=n_neighbors,
-        min_dist=min_dist,
-        spread=spread,
-        repulsion_strength=repulsion_strength,
-        negative_sample_rate=negative_sample_rate,
-        learning_rate=learning_rate,
-    )
-    motion = starts.choose(
-        stages, init, start, found.space, graph, key, n_components, _START_SPREAD * spread
-    )
-    motion = stages.descend("UMAP", _DESCENT, n_epochs, motion, terms)
-    return stages.call(_finish, motion.points, found, weights, terms, target_weight=target_weight)
+    n_epochs = default_epochs(len(found.indices)) if n_epochs is None else n_epochs
+    found = neighbours.related(found)
+    directed = graphs.fuzzy(found.distances)
+    links = (found.indices, directed, graphs.returned(found.indices, directed))
+    graph, weights = _graph(links, y, target_weight=target_weight)
+    rates = (min_dist, spread, repulsion_strength * negative_sample_rate, learning_rate)
+    terms = _terms(graph, found, key, np.int32(n_epochs), rates)
+    extent = _START_EXTENT * spread
+    motion = starts.choose(init, start, found.space, graph, key, n_components, extent)
+    motion = driver.get().descend("UMAP", _DESCENT, n_epochs, motion, terms)
+    return _finish(motion.points, found, weights, terms, target_weight=target_weight)
 
 
-@partial(jax.jit, static_argnames=(*_STATIC, "n_neighbors", "metric", "stages"))
+@partial(staged, forwards_to=fit_neighbours)
 def fit(
     x: ArrayLike,
     y: Array | None = None,
@@ -263,18 +227,17 @@ def fit(
     n_neighbors: int = 15,
     metric: str = "euclidean",
     mask: ArrayLike | None = None,
-    stages: Stages = TRACED,
     **settings: Any,
 ) -> UMAPModel:
     """Map the rows of ``x`` (n, d): `neighbours.fit`, then `fit_neighbours` with ``settings``.
 
     As in umap-learn, ``n_neighbors`` counts the row itself.
     """
-    found = stages.fit(neighbours.fit, x, n_neighbors=n_neighbors - 1, metric=metric, mask=mask)
-    return stages.fit(fit_neighbours, found, y, **settings)
+    found = neighbours.fit(x, n_neighbors=n_neighbors - 1, metric=metric, mask=mask)
+    return fit_neighbours(found, y, **settings)
 
 
-@jax.jit
+@jit
 def transform(model: UMAPModel, x: ArrayLike) -> Array:
     """The place (m, n_components) of each row of ``x`` (m, d) in the frozen map.
 
@@ -283,10 +246,10 @@ def transform(model: UMAPModel, x: ArrayLike) -> Array:
     known, curve = maps.known_points(model), Curve(model.a, model.b, model.spread)
     crowd = Crowd.of(model.space.present, model.seed)
 
-    def forces(step: Array, points: Array, anchors: Array, weights: Array) -> Array:
-        strangers = take(known, crowd.draw(step, (1, 4 * _STRANGERS_DRAWN)))
+    def pushes(step: Array, points: Array, anchors: Array, weights: Array) -> Array:
+        negative_samples = take(known, crowd.draw(step, (1, 4 * _NEGATIVE_SAMPLES)))
         attraction = curve.attraction(points, anchors, weights * anchors.shape[1])
-        return attraction + model.repulsion * curve.repulsion(points, strangers)
+        return attraction + model.repulsion * curve.repulsion(points, negative_samples)
 
     rate = _PLACING_RATE * model.spread
-    return maps.place(model, x, model.indices.shape[1], affinities.fuzzy, forces, rate)
+    return maps.place(model, x, model.indices.shape[1], graphs.fuzzy, pushes, rate)

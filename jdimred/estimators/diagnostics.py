@@ -9,15 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jdimred._runtime import placement, single
-from jdimred._runtime.placement import AnyArray
+from jdimred._runtime import executor
+from jdimred._tables import placement
+from jdimred._tables.placement import AnyArray
 from jdimred.core import diagnostics
-from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support.families.correlations import (
-    Correlations,
-    MatrixCorrelations,
-    dependence,
-)
+from jdimred.estimators import _inputs as inputs, _messages as messages
+from jdimred.estimators._correlations import Correlations, MatrixCorrelations, dependence
 
 # Stands in for the number of rows behind a matrix, where the answer does not depend on it.
 _MANY = 1e9
@@ -70,9 +67,15 @@ def vif(
     """Each column's variance inflation factor ``1 / (1 - R^2)`` on all the others, (d,).
 
     It is infinite for a constant column, and for those that take part in an exact dependence.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.vif(X).round(1)
+    array([ 7.1,  2.1, 31.3, 16.1])
     """
     fitted = _fitted(x, correlation, _MANY, sample_weight, missing)
-    found = single.derive(diagnostics.vif, fitted.model_)
+    found = executor.derive(diagnostics.vif, fitted.model_)
     if np.isnan(np.asarray(found)).any():
         _require(fitted, found, "the variance inflation")
     return placement.cast(found, fitted._dtype)
@@ -81,9 +84,16 @@ def vif(
 def kmo(
     x: Any = None, *, correlation: Any = None, sample_weight: Any = None, missing: str | None = None
 ) -> KMO:
-    """The Kaiser-Meyer-Olkin measure of sampling adequacy, from 0 to 1."""
+    """The Kaiser-Meyer-Olkin measure of sampling adequacy, from 0 to 1.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> round(jdimred.kmo(X).overall, 2)
+    0.54
+    """
     fitted = _fitted(x, correlation, _MANY, sample_weight, missing)
-    overall, each = single.derive(diagnostics.kmo, fitted.model_)
+    overall, each = executor.derive(diagnostics.kmo, fitted.model_)
     _require(fitted, overall, "the KMO measure")
     return KMO(overall.item(), placement.cast(each, fitted._dtype))
 
@@ -96,9 +106,16 @@ def bartlett_sphericity(
     sample_weight: Any = None,
     missing: str | None = None,
 ) -> Sphericity:
-    """Bartlett's test of the hypothesis that no columns are correlated."""
+    """Bartlett's test of the hypothesis that no columns are correlated.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> round(jdimred.bartlett_sphericity(X).chi_square)
+    707
+    """
     fitted = _fitted(x, correlation, n_samples, sample_weight, missing)
-    statistic, dof, p_value = single.derive(diagnostics.bartlett_sphericity, fitted.model_)
+    statistic, dof, p_value = executor.derive(diagnostics.bartlett_sphericity, fitted.model_)
     _require(fitted, statistic, "Bartlett's test")
     return Sphericity(statistic.item(), int(dof.item()), p_value.item())
 
@@ -137,6 +154,12 @@ def parallel_analysis(
         Of the simulated eigenvalues, which an eigenvalue must exceed.
     random_state : int or RandomState, optional
         None is a fixed draw.
+
+    Examples
+    --------
+    >>> X, y = load_wine(return_X_y=True)
+    >>> jdimred.parallel_analysis(X).n_components
+    3
     """
     fitted = _fitted(x, correlation, n_samples, sample_weight, missing)
     settings = {
@@ -151,10 +174,9 @@ def parallel_analysis(
         settings["observed"] = _observed(x, sample_weight)
     else:
         model = replace(model, pair_counts=None)
-    found = single.derive(diagnostics.parallel_analysis, model, settings=settings)
+    found = executor.derive(diagnostics.parallel_analysis, model, settings=settings)
     observed, simulated = placement.cast(placement.to_host(found), fitted._dtype)
     _require(fitted, observed, "parallel analysis")
     thresholds = np.quantile(simulated, level, axis=0)
-    return ParallelAnalysis(
-        int(np.cumprod(observed > thresholds).sum()), observed, thresholds, simulated
-    )
+    count = int(np.cumprod(observed > thresholds).sum())
+    return ParallelAnalysis(count, observed, thresholds, simulated)

@@ -1,28 +1,45 @@
 """The `FactorAnalysis` estimator."""
 
+from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
-from jdimred._runtime.memory import Need
-from jdimred._runtime.placement import AnyArray
-from jdimred._runtime.single import Dataset, Job
-from jdimred.core import Status, factor, rotation
-from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Density
-from jdimred.estimators._support.families import loading_table
-from jdimred.estimators._support.families.correlations import (
-    FromMatrix,
-    OnCorrelations,
-    dependence,
-    matrix_fit,
+from jdimred._numerics.models import Status
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Job, Method, Need
+from jdimred._tables.placement import AnyArray
+from jdimred.core import factor, rotation
+from jdimred.estimators import (
+    _correlations,
+    _inputs as inputs,
+    _messages as messages,
 )
-from jdimred.estimators._support.streams.single import Streaming
+from jdimred.estimators._base import Density, Fitted, Projection, Schema, estimator
+from jdimred.estimators._correlations import FromMatrix, OnCorrelations, dependence, matrix_fit
+from jdimred.estimators._loading_table import render_loadings
+from jdimred.estimators._streams import Streaming
 
 
-class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, Streaming):
+def _memory_needed(job: Job) -> Need:
+    if job.shape[0] >= job.shape[1] or job.settings.get("pairwise"):
+        return _correlations.correlation_need(job)
+    return Need(2 * job.cells, "the standardised rows", "Use fewer columns.")
+
+
+_AXES = {"loadings": ".a", "uniquenesses": ".", "communalities": "."}
+_FACTORS = Method(
+    "FactorAnalysis",
+    factor,
+    statistic="moments",
+    memory_needed=_memory_needed,
+    axis_prefix="F",
+    axes=_AXES | {"factor_variance": "s", "factor_correlation": "aa"},
+)
+
+
+@estimator(_FACTORS)
+class FactorAnalysis(Projection, Density, OnCorrelations, Streaming):
     """Exploratory factor analysis, on the correlation scale.
 
     Parameters
@@ -39,8 +56,8 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
     scores : {"regression", "bartlett"}
         What `transform` gives.
     missing : None or "pairwise"
-        "pairwise" takes NaN for a gap: each correlation uses the rows that have both columns,
-        and each row is scored from the cells it has.
+        "pairwise" takes NaN for a missing value: each correlation uses the rows that have both
+        columns, and each row is scored from the cells it has.
     optimizer : optax.GradientTransformation, optional
         Drives the descent on the log uniquenesses. The default takes Newton's steps.
     tol : float, optional
@@ -62,7 +79,8 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
     chi_square_, dof_, p_value_, rmsea_, tli_, bic_ : float
         NaN for a singular matrix, which wide data has, or a model that is not identified.
     corrected_chi_square_ : float
-        ``chi_square_`` without the noise that gaps add. The p-value and the indices rest on it.
+        ``chi_square_`` without the noise that missing values add. The p-value and the indices rest
+        on it.
     n_samples_, min_pair_count_, smoothing_ : float
         The n of the statistics; the fewest rows behind any one correlation; and the most that
         a pairwise correlation was moved to make the matrix positive definite.
@@ -70,9 +88,27 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
         In the data's units.
     n_iter_, rank_ : int
     model_ : `jdimred.core.factor.FactorModel`
+
+    Examples
+    --------
+    >>> X, y = load_wine(return_X_y=True)
+    >>> jdimred.FactorAnalysis(3, rotation="varimax").fit(X).factor_variance_.round(1)
+    array([4. , 2.3, 1.3])
     """
 
-    _core = factor
+    n_components: int = 1
+    method: str = "ml"
+    rotation: str | None = None
+    _: KW_ONLY
+    normalize: bool | None = None
+    n_starts: int = 10
+    scores: str = "regression"
+    missing: str | None = None
+    optimizer: Any = None
+    tol: float | None = None
+    max_iter: int | None = None
+    random_state: Any = None
+    copy: bool = True
 
     loadings_ = Fitted()
     structure_ = Fitted()
@@ -102,39 +138,6 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
     n_iter_ = Fitted()
     rank_ = Fitted()
 
-    def __init__(
-        self,
-        n_components: int = 1,
-        method: str = "ml",
-        rotation: str | None = None,
-        *,
-        normalize: bool | None = None,
-        n_starts: int = 10,
-        scores: str = "regression",
-        missing: str | None = None,
-        optimizer: Any = None,
-        tol: float | None = None,
-        max_iter: int | None = None,
-        random_state: Any = None,
-        copy: bool = True,
-    ):
-        self.n_components = n_components
-        self.method = method
-        self.rotation = rotation
-        self.normalize = normalize
-        self.n_starts = n_starts
-        self.scores = scores
-        self.missing = missing
-        self.optimizer = optimizer
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.copy = copy
-
-    @property
-    def n_components_(self) -> int:
-        return self._n_features_out
-
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             raise TypeError(f"optimizer must be an optax optimiser, got {self.optimizer!r}.")
@@ -153,18 +156,10 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
             "max_iter": inputs.count("max_iter", self.max_iter),
         }
 
-    def _factored(self, shape: tuple[int, int]) -> int:
+    def _job(self, n_rows: int, schema: Schema, steps: int | None, pairwise: bool = False) -> Job:
         # One large Cholesky factorisation weighs less than the many small ones of the descent.
-        return min(shape[1], 512) if shape[1] <= 4096 else shape[1]
-
-    def _need(self, job: Job) -> Need:
-        n_rows, n_features = job.shape
-        if n_rows >= n_features or self.missing:
-            return super()._need(job)
-        return Need(2 * n_rows * n_features, "the standardised rows", "Use fewer columns.")
-
-    def _can_stream(self) -> bool:
-        return self.missing is None
+        order = min(schema.n_features, 512) if schema.n_features <= 4096 else schema.n_features
+        return replace(super()._job(n_rows, schema, steps), largest_factorisation=order)
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         return model.loadings.shape[-1]
@@ -197,9 +192,9 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
         `transform` then takes centred rows on the scale of the matrix.
         """
         weight = inputs.real("n_samples", n_samples, 2)
-        self._adopt_fit_of(self._for_matrices().fit(r, sample_weight=weight))
+        fitted = self._for_matrices().fit(r, sample_weight=weight)
         self.__dict__.pop("_stream", None)
-        return self
+        return self._adopt(fitted.model_, fitted._schema(), fitted._n_features_out)
 
     def get_covariance(self) -> AnyArray:
         """The covariance (d, d) that the model implies, in the data's units."""
@@ -211,8 +206,8 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, Density, OnCorrelations, S
         Loadings smaller than ``cutoff`` are left blank. ``sort`` groups the variables by the
         factor on which they load most.
         """
-        return loading_table.render(self, cutoff, sort, digits)
+        return render_loadings(self, cutoff, sort, digits)
 
 
 class _MatrixFactorAnalysis(FromMatrix, FactorAnalysis):
-    _fit_matrix = staticmethod(matrix_fit(factor.fit_correlation))
+    _method = _FACTORS.with_fit(matrix_fit(factor.fit_correlation))

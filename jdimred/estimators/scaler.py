@@ -1,18 +1,18 @@
 """The `StandardScaler` estimator."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
-from jdimred._runtime.placement import AnyArray
-from jdimred._runtime.single import Job
-from jdimred._runtime.tables import host_maps
-from jdimred.core import Status, scaler
-from jdimred.estimators._support import inputs
-from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Invertible
-from jdimred.estimators._support.streams.single import Streaming
+from jdimred._runtime.method import Method, skipping_nan
+from jdimred._tables.linear import LinearMap
+from jdimred._tables.placement import AnyArray
+from jdimred.core import scaler
+from jdimred.estimators import _inputs as inputs
+from jdimred.estimators._base import Fitted, Invertible, estimator
+from jdimred.estimators._streams import Streaming
 
 
 class _Count(Fitted):
@@ -23,6 +23,17 @@ class _Count(Fitted):
         return counts[0] if estimator is not None and np.ptp(np.asarray(counts)) == 0 else counts
 
 
+def _linear_map(model: Any, verb: str, is_sparse: bool) -> LinearMap:
+    scale = model.scale if model.with_std else np.ones_like(model.scale)
+    return LinearMap(model.mean * model.with_mean, scale)
+
+
+_SCALER = Method(
+    "StandardScaler", scaler, "none", "columns", True, retry=skipping_nan, linear_map=_linear_map
+)
+
+
+@estimator(_SCALER)
 class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
     """Give each column mean 0 and variance 1, dividing by the total weight.
 
@@ -41,40 +52,32 @@ class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
     mean_, var_ : (d,)
     scale_ : (d,)
         The standard deviation, however small; 1 only for a column that is exactly constant.
-    n_samples_seen_ : float, or (d,) if there were gaps
+    n_samples_seen_ : float, or (d,) if values were missing
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.StandardScaler().fit_transform(X)[0].round(2)
+    array([-0.9 ,  1.02, -1.34, -1.32])
     """
 
-    _core = scaler
-    _reads_sparse = True
-    _by_column = True
+    _: KW_ONLY
+    with_mean: bool = True
+    with_std: bool = True
+    copy: bool = True
+
+    _missing_advice = None
 
     mean_ = Fitted()
     var_ = Fitted()
     scale_ = Fitted()
     n_samples_seen_ = _Count()
 
-    def __init__(self, *, with_mean: bool = True, with_std: bool = True, copy: bool = True):
-        self.with_mean = with_mean
-        self.with_std = with_std
-        self.copy = copy
-
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         return {"with_mean": bool(self.with_mean), "with_std": bool(self.with_std)}
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         return n_features
-
-    def _rescue(self, job: Job, status: int) -> Job | None:
-        # Looking for gaps takes a pass more, so the first attempt does not.
-        untried = status & Status.NON_FINITE and "skip_nan" not in job.settings
-        return job.having(skip_nan=True) if untried else None
-
-    def _gaps(self) -> str | None:
-        return None
-
-    def _on_host(self, function: Any, model: Any, table: Any) -> np.ndarray | None:
-        scale = model.scale if model.with_std else np.ones_like(model.scale)
-        return host_maps.rescale(table, model.mean * model.with_mean, scale)
 
     def _scaled(self, X: Any, power: int) -> Any:
         if self.with_mean:
@@ -91,8 +94,3 @@ class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
     def inverse_transform(self, X: Any) -> AnyArray:
         """Undo `transform`."""
         return self._scaled(X, 1) if inputs.is_sparse(X) else super().inverse_transform(X)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags

@@ -1,20 +1,99 @@
-"""The bootstrap of a model's variances and axes."""
+"""The bootstrap of a model's variances and axes: refits of one table under many weightings."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 from sklearn.base import clone
 
-from jdimred._runtime import placement
+from jdimred._numerics.models import FATAL
+from jdimred._runtime import batches, executor, programs
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Job, Method
 from jdimred._runtime.progress import blocks
-from jdimred.core import FATAL, factor, lda
-from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support.problem import Problem
-from jdimred.experiments import _alignment
+from jdimred._tables import placement
+from jdimred.core import folds
+from jdimred.estimators import _inputs as inputs, _messages as messages
+from jdimred.estimators._base import Estimator
+from jdimred.estimators._problem import Problem
 from jdimred.experiments._members import for_each
-from jdimred.experiments._replicates import refits
+
+Values = dict[str, Any]
+
+# Beyond this a row's outer product costs more to store than to compute again.
+_MAX_COLUMNS_FOR_ONE_PRODUCT = 128
+
+
+class Replicates(NamedTuple):
+    values: Values
+    status: Any
+
+
+def _quantities(model: Any, *, record: Method) -> Replicates:
+    def read(name: str) -> Any:
+        return getattr(model, name) if hasattr(model, name) else getattr(record.core, name)(model)
+
+    return Replicates({name: read(name) for name in record.axes}, model.status)
+
+
+def _of_weights(data: Any, weights: Any, *, record: Method, **settings: Any) -> Replicates:
+    def one(own: Any) -> Replicates:
+        return _quantities(record.core.fit(*data, weights=own, **settings), record=record)
+
+    return jax.vmap(one)(weights)
+
+
+def _of_moments(summary: Any, *, record: Method, **settings: Any) -> Replicates:
+    return _quantities(record.solve(summary, **settings), record=record)
+
+
+def _attempt(job: Job, data: Dataset, weights: np.ndarray, shortcut: bool) -> Replicates:
+    """With ``shortcut`` all scatters are one product, and any that is inexact is refitted."""
+    record, dtype, (n_rows, n_features), count = job.method, job.dtype, job.shape, len(weights)
+    if executor.must_narrow(dtype):
+        models = (executor.fit(job, replace(data, weights=own)) for own in weights)
+        return batches.stack([placement.to_host(_quantities(m, record=record)) for m in models])
+    y, settings = executor.padded_vectors(data, n_rows, dtype)[0], job.settings | {"record": record}
+    stack = placement.padded(weights, (placement.round_up(count), n_rows), dtype)
+    with placement.precision(dtype):
+        x = jax.device_put(placement.padded(np.asarray(data.x), job.shape))
+        if not shortcut:
+            run = partial(programs.call, _of_weights, job.arguments(x, y), settings=settings)
+            return batches.in_chunks(lambda at: run(stack[at]), count, job.cells * dtype.itemsize)
+        shared = {"n_classes": job.settings.get("n_classes", 1), "dtype": dtype}
+        weighted = programs.call(folds.reweighted, x, y, stack, settings=shared)
+        summaries, inexact = placement.to_host(weighted)
+        run = partial(programs.call, _of_moments, settings=settings, stacked=True)
+        size = 8 * n_features**2 * dtype.itemsize
+        found = batches.in_chunks(lambda at: run(batches.take(summaries, at)), count, size)
+    if (again := inexact[:count].nonzero()[0]).size:
+        _write(found, again, _attempt(job, data, weights[again], False), slice(None))
+    return found
+
+
+def _write(found: Replicates, members: np.ndarray, part: Replicates, places: Any) -> None:
+    for whole, own in zip(jax.tree.leaves(found), jax.tree.leaves(part), strict=True):
+        whole[members] = own[places]
+
+
+def refits(first: Job, data: Dataset, weights: np.ndarray) -> Replicates:
+    """The quantities and the status of a fit with each row of ``weights``."""
+    narrow = first.shape[1] <= min(data.x.shape[0], _MAX_COLUMNS_FOR_ONE_PRODUCT)
+    shortcut = narrow and first.method.reads_moments(first.settings)
+    shortcut &= first.method.target != "numbers"
+
+    def attempt(job: Job, at: np.ndarray) -> Replicates:
+        return _attempt(job, data, weights[at], shortcut and job is first)
+
+    groups = executor.settle(first, np.arange(len(weights)), attempt)
+    found = batches.take(groups[0].models, np.zeros(len(weights), int))
+    for part, members, places in groups:
+        _write(found, members, part, places)
+    return found
 
 
 @dataclass(frozen=True)
@@ -44,7 +123,7 @@ class Bootstrap:
 
         fitted, rows = self.estimator, []
         columns = getattr(fitted, "feature_names_in_", range(fitted.n_features_in_))
-        for name, kinds in _alignment.KINDS[fitted._core].items():
+        for name, kinds in fitted._method.axes.items():
             labels = fitted.classes_ if name == "centroids" else columns
             errors = self.replicates[name].std(axis=0, ddof=1)
             for at in np.ndindex(errors.shape):
@@ -83,10 +162,10 @@ def _resample(problem: Problem, rng: np.random.Generator, count: int) -> np.ndar
     return weights
 
 
-def _cut(values: np.ndarray, kinds: str, width: int) -> np.ndarray:
+def _cut(values: Any, kinds: str, width: int) -> np.ndarray:
     for axis, kind in enumerate(kinds, -len(kinds)):
-        values = values if kind == "." else np.asarray(placement.resized(values, axis, width))
-    return values
+        values = values if kind == "." else placement.resized(np.asarray(values), axis, width)
+    return np.asarray(values)
 
 
 def bootstrap(
@@ -122,31 +201,34 @@ def bootstrap(
     Returns
     -------
     Bootstrap
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> found = jdimred.bootstrap(jdimred.PCA(2), X)
+    >>> found.intervals["explained_variance_ratio"][:, 0].round(1)
+    array([0.9, 0.9])
     """
     count, seed = inputs.count("n_resamples", n_resamples) or 0, inputs.key(random_state)
     level = inputs.real("confidence", confidence, 0, 1)
     inputs.choice("align", align, ("auto", "match", "procrustes"))
 
     def one(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> Bootstrap:
-        module = getattr(estimator, "_core", None)
-        if module not in _alignment.KINDS:
-            raise TypeError(f"bootstrap needs PCA, LDA, GDA or FactorAnalysis, got {estimator!r}.")
-        fitted = clone(estimator).fit(x, y, sample_weight)
+        if not (isinstance(estimator, Estimator) and estimator._method.axes):
+            raise TypeError(f"bootstrap needs an estimator of axes, like PCA, not {estimator!r}.")
+        fitted, template = clone(estimator).fit(x, y, sample_weight), clone(estimator)
         problem = Problem.of(estimator, x, y, groups, sample_weight)
-        kinds, width = _alignment.KINDS[module], fitted.n_components_
-        estimates = {
-            name: _cut(np.asarray(getattr(fitted, f"{name}_")), kinds[name], width)
-            for name in kinds
-        }
-        template = clone(estimator)
+        kinds, width = estimator._method.axes, fitted._n_features_out
+        estimates = {own: _cut(getattr(fitted, f"{own}_"), kinds[own], width) for own in kinds}
         if isinstance(template.n_components, float):
             template.n_components = width
-        job = template._job(*problem.x.shape, problem.n_classes, 8)
+        data, schema = template._dataset(problem.x, y, sample_weight)
+        job = template._job(len(problem), schema, 8)
 
         parts: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
         rng, flags = np.random.default_rng(seed), []
         for size in blocks(count, max(job.cells // 4, len(problem)), "Resamples"):
-            values, statuses = refits(template, job, problem, _resample(problem, rng, size))
+            values, statuses = refits(job, data, _resample(problem, rng, size))
             flags.append(statuses[statuses & FATAL == 0])
             for name in kinds:
                 parts[name].append(_cut(values[name][statuses & FATAL == 0], kinds[name], width))
@@ -160,13 +242,40 @@ def bootstrap(
 
         new = np.concatenate(flags) & ~int(fitted.model_.status)
         messages.warn_of_refits(new, "resamples")
-        unrotated = module is factor and estimator.rotation is None
-        rotate = align == "procrustes" or (align == "auto" and unrotated)
-        std = problem.x[problem.weights > 0].std(axis=0, dtype=float) if module is lda else None
-        replicates = _alignment.aligned(module, replicates, estimates, std, rotate)
+        rotate = align != "match" and (align != "auto" or not job.settings.get("rotation", True))
+        replicates = _aligned(job.method, replicates, estimates, data.present(), rotate)
         replicates = placement.cast(replicates, fitted._dtype)
         ends = [(1 - level) / 2, (1 + level) / 2]
         intervals = {name: np.quantile(values, ends, axis=0) for name, values in replicates.items()}
         return Bootstrap(fitted, estimates, replicates, intervals, level, n_failed)
 
     return for_each(one, estimator, x, y=y, groups=groups, sample_weight=sample_weight)
+
+
+def _aligned(method: Method, replicates: Values, full: Values, x: Any, rotate: bool) -> Values:
+    """Match axes to the full fit's in order and sign or, with ``rotate``, by Procrustes."""
+    # (B, k, k): how much each axis of a replicate resembles each axis of the full fit.
+    name, kinds = next(iter(method.axes.items()))
+    if method.likeness:
+        likeness = method.likeness(replicates, full, x)
+    else:
+        own, target = replicates[name], full[name]
+        likeness = own @ target.T if kinds == "a." else own.mT @ target
+    strength = np.linalg.norm(likeness, axis=2, keepdims=True)
+    order = np.zeros_like(likeness)
+    cosines = np.abs(likeness) / np.where(strength, strength, 1)
+    for matrix, costs in zip(order, -cosines, strict=True):
+        matrix[linear_sum_assignment(costs)] = 1
+    turn = np.where(likeness < 0, -order, order)
+    if rotate:
+        left, _, right = np.linalg.svd(likeness)
+        turn = left @ right
+    found = {}
+    for name, kinds in method.axes.items():
+        values = replicates[name]
+        if kinds == "s":
+            values = (values[:, None] @ turn**2)[:, 0]
+        if kinds in ("a.", "aa"):
+            values = turn.mT @ values
+        found[name] = values @ turn if kinds in (".a", "aa") else values
+    return found

@@ -1,5 +1,9 @@
 """Held-out outputs of jdimred estimators, by the cheapest program that equals real refits.
 
+An output is a row's log posterior (K,), or its log likelihood (1,). A step is a method with the
+settings that fix its shapes. ``real`` holds each step's other settings that are the same for all
+candidates, and ``swept`` those that differ, stacked.
+
 An order says which row of the table stands in each place, while labels and folds stay put. The
 identity is plain cross-validation; any other is a permutation test.
 """
@@ -8,27 +12,101 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 
-from jdimred._numerics import hardware
-from jdimred._runtime import batches, buckets, calls, placement, single
-from jdimred._runtime.placement import FLOAT32, FLOAT64
+from jdimred._numerics.models import FATAL, Status
+from jdimred._numerics.moments import Moments
+from jdimred._numerics.table import as_table
+from jdimred._runtime import batches, executor, programs
+from jdimred._runtime.method import Job, Method, Settings
+from jdimred._runtime.programs import Fixed
 from jdimred._runtime.progress import tracked
-from jdimred.core import FATAL, Status, lda
-from jdimred.core._solvers.within_class import ROWS_PER_COLUMN
-from jdimred.estimators import PCA, StandardScaler
-from jdimred.estimators._support import messages
-from jdimred.estimators._support.base import Estimator
-from jdimred.estimators._support.problem import Folds, Problem
-from jdimred.experiments import _programs
+from jdimred._tables import placement
+from jdimred._tables.placement import lengthened
+from jdimred.core.folds import without_each
+from jdimred.estimators import _messages as messages
+from jdimred.estimators._base import ESTIMATORS, Estimator, Schema
+from jdimred.estimators._problem import Folds, Problem
 
+Steps = tuple[tuple[Method, Fixed], ...]
+Real = list[Settings]
+
+# An eigendecomposition costs about this many Cholesky factorisations.
+_MIN_SWEEP = 8
 IMPRECISE = int(Status.UNRESOLVED | Status.NOT_CONVERGED)
-_MOST_SCATTER_CELLS = 1 << 26
-_REFITS_AT_ONCE = 1 << 24
+_MAX_SCATTER_CELLS = 1 << 26
+
+
+def _output(method: Method, model: Any, x: Array) -> tuple[Array, Array]:
+    if method.target == "classes":
+        return method.core.predict_log_proba(model, x), model.status
+    return method.core.score_samples(model, x)[:, None], model.status
+
+
+def _candidates(function: Callable[[Real], Any], real: Real, swept: Real) -> Any:
+    def one(own: Real) -> Any:
+        return function([shared | part for shared, part in zip(real, own, strict=True)])
+
+    if not any(swept):
+        return jax.tree.map(lambda leaf: leaf[None], one(swept))
+    return lax.map(one, swept)
+
+
+def _refit_units(real: Real, swept: Real, data: Any, units: Any, *, steps: Steps) -> Any:
+    """Fit the steps in turn to each unit's training rows. Outputs are (units, G, rows, K)."""
+    x, weights = data
+
+    def unit(train: Array, labels: Array, present: Array, test: Array) -> tuple[Array, Array]:
+        def candidate(settings: Real) -> tuple[Array, Array]:
+            rows, held_out, status = x[train], x[test], jnp.int32(0)
+            for position, ((method, fixed), own) in enumerate(zip(steps, settings, strict=True)):
+                given = (rows, labels) if method.target == "classes" else (rows,)
+                own = dict(fixed) | own | {"weights": weights[train] * present}
+                model = method.core.fit(*given, **own)
+                status |= model.status
+                if position < len(steps) - 1:
+                    rows, held_out = (method.core.transform(model, z) for z in (rows, held_out))
+            return _output(method, model, held_out)[0], status
+
+        return _candidates(candidate, real, swept)
+
+    return jax.vmap(unit)(*units)
+
+
+def _merge_folds(real: Real, swept: Real, data: Any, tests: Any, *, steps: Steps) -> Any:
+    """Fit each fold from the merged moments of the others. Outputs are (P, F, G, rows, K)."""
+    (x, weights), (orders, labels, present) = data, tests
+    method, fixed = steps[0][0], dict(steps[0][1])
+
+    def summarise(rows: Array, y: Array, own_weights: Array) -> Moments:
+        return as_table(rows, y, own_weights, fixed.get("dtype")).moments(fixed.get("n_classes", 1))
+
+    def fold(summary: Moments, rows: Array) -> tuple[Array, Array]:
+        solve = partial(method.solve, summary, **fixed)
+        for name, values in swept[0].items():
+            if name in method.sweeps and len(swept[0]) == 1 and len(values) >= _MIN_SWEEP:
+                return method.sweeps[name](partial(solve, **real[0]), values, rows)
+        return _candidates(lambda own: _output(method, solve(**own[0]), rows), real, swept)
+
+    def ordering(test: Array) -> tuple[Array, Array]:
+        parts = jax.vmap(summarise)(x[test], labels, weights[test] * present)
+        return jax.vmap(fold)(without_each(parts), x[test])
+
+    return jax.vmap(ordering)(orders)
+
+
+def _leave_one_out(real: Real, data: Any, orders: Any, y: Any, steps: Steps, formula: Any) -> Any:
+    """Leave-one-out in closed form. Outputs are (P, rows, K), with a mask of the inexact rows."""
+    settings = {k: v for k, v in (dict(steps[0][1]) | real[0]).items() if k in formula.stage.names}
+    x, weights = data
+    return jax.vmap(lambda at: formula(x[at], y, weights=weights[at], **settings))(orders)
 
 
 def steps_of(estimator: Any) -> list[Estimator] | None:
@@ -36,61 +114,67 @@ def steps_of(estimator: Any) -> list[Estimator] | None:
     steps = [estimator]
     if isinstance(estimator, Pipeline):
         steps = [step for _, step in estimator.steps if step not in (None, "passthrough")]
-    if not steps or not all(type(step) in (StandardScaler, PCA) for step in steps[:-1]):
+    # A subclass may have changed what its method does.
+    if not steps or not all(type(step) in ESTIMATORS.values() for step in steps):
         return None
-    last = steps[-1]
-    ours = isinstance(last, Estimator) and type(last).__module__.startswith("jdimred.")
-    scored = ours and any(hasattr(last._core, f) for f in ("predict_log_proba", "score_samples"))
-    return steps if scored and not last.__sklearn_tags__().input_tags.pairwise else None
+    *earlier, last = (step._method for step in steps)
+    prepares = all(method.target == "none" and method.statistic for method in earlier)
+    scores = any(hasattr(last.core, verb) for verb in ("predict_log_proba", "score_samples"))
+    return steps if prepares and scores and not get_tags(steps[-1]).input_tags.pairwise else None
 
 
 @dataclass(frozen=True)
 class _Sweep:
     """Candidates that differ only in real-valued settings, and so share one program."""
 
-    stages: _programs.Stages
-    real: _programs.Real
-    swept: _programs.Real
+    jobs: list[Job]
+    real: Real
+    swept: Real
     candidates: list[int]
-    train_rows: int
-    cells: int
 
-    def having(self, **settings: Any) -> "_Sweep":
-        """The sweep with these fixed settings in its last stage."""
-        module, fixed = self.stages[-1]
-        return replace(self, stages=(*self.stages[:-1], (module, (*fixed, *settings.items()))))
+    @property
+    def cells(self) -> int:
+        return max(job.cells for job in self.jobs)
 
-    def in_float64(self) -> "_Sweep":
-        stages = tuple((module, (*fixed, ("dtype", FLOAT64))) for module, fixed in self.stages)
-        return replace(self, stages=stages)
+    def call(self, program: Callable[..., Any], *data: Any, **settings: Any) -> Any:
+        steps = tuple((job.method, programs.split(job.settings)[0]) for job in self.jobs)
+        return programs.call(program, self.real, *data, settings=settings | {"steps": steps})
+
+    def retry_more_precisely(self, status: int) -> "_Sweep | None":
+        stricter = [not status & FATAL and job.retry_more_precisely(status) for job in self.jobs]
+        jobs = [new or old for new, old in zip(stricter, self.jobs, strict=True)]
+        return replace(self, jobs=jobs) if any(stricter) else None
+
+
+class _Outputs(NamedTuple):
+    values: np.ndarray
+    status: int
 
 
 def _sweeps(candidates: list[list[Estimator]], problem: Problem, folds: Folds) -> list[_Sweep]:
-    grouped = defaultdict(list)
+    grouped, dtype = defaultdict(list), placement.result_dtype(problem.x)
     for index, steps in enumerate(candidates):
-        n_rows, width = folds.most_training_rows, problem.x.shape[1]
-        jobs: list[single.Job] = []
+        schema, jobs = Schema(problem.x.shape[1], None, problem.classes, dtype), list[Job]()
         for step in steps:
-            job = step._job(n_rows, width, problem.n_classes, 2)
-            gappy = any(later._gaps() is None for later in steps[len(jobs) + 1 :])
-            jobs.append((gappy and step._rescue(job, Status.NON_FINITE)) or job)
-            width = jobs[-1].settings.get("n_components") or width
-        fixed, traced = zip(*(calls.split(job.settings) for job in jobs), strict=True)
-        stages = tuple(zip((step._core for step in steps), fixed, strict=True))
+            job = step._job(folds.most_training_rows, schema, 2)
+            lets_nan_by = any(later._missing_advice is None for later in steps[len(jobs) + 1 :])
+            jobs.append((lets_nan_by and job.retry_more_precisely(Status.NON_FINITE)) or job)
+            width = job.settings.get("n_components") or schema.n_features
+            schema = replace(schema, n_features=width)
+        fixed, traced = zip(*(programs.split(job.settings) for job in jobs), strict=True)
         layout = tuple(tuple((k, np.shape(v)) for k, v in part.items()) for part in traced)
-        rows = min(job.shape[0] for job in jobs)
-        grouped[stages, layout, rows, max(job.cells for job in jobs)].append((index, traced))
+        kinds = tuple((job.method, job.shape, job.width) for job in jobs)
+        grouped[kinds, fixed, layout].append((index, jobs, traced))
 
     sweeps = []
-    for (stages, _, rows, cells), members in grouped.items():
+    for members in grouped.values():
+        indices, all_jobs, settings = zip(*members, strict=True)
         real, swept = [], []
-        for parts in zip(*(traced for _, traced in members), strict=True):
+        for parts in zip(*settings, strict=True):
             stacks = {name: np.array([part[name] for part in parts]) for name in parts[0]}
-            swept.append(
-                {name: stack for name, stack in stacks.items() if (stack != stack[0]).any()}
-            )
+            swept.append({name: own for name, own in stacks.items() if (own != own[0]).any()})
             real.append({name: value for name, value in parts[0].items() if name not in swept[-1]})
-        sweeps.append(_Sweep(stages, real, swept, [index for index, _ in members], rows, cells))
+        sweeps.append(_Sweep(all_jobs[0], real, swept, list(indices)))
     return sweeps
 
 
@@ -99,9 +183,8 @@ def _padded_rows(parts: list[np.ndarray], size: int) -> tuple[np.ndarray, np.nda
     lengths = np.array([len(part) for part in parts])[:, None]
     position = np.arange(size)
     ends = np.cumsum(lengths)[:, None]
-    return np.concatenate(parts)[
-        ends - lengths + np.minimum(position, lengths - 1)
-    ], position < lengths
+    rows = np.concatenate(parts)[ends - lengths + np.minimum(position, lengths - 1)]
+    return rows, position < lengths
 
 
 class HeldOut:
@@ -112,26 +195,17 @@ class HeldOut:
         self._sweeps, self._reported = _sweeps(candidates, problem, folds), 0
         self._dtype = placement.result_dtype(problem.x)
         longest = int(folds.sizes.max())
-        self._test_rows = buckets.round_up(longest, 4 if longest > 64 else 1)
-        size = buckets.round_up(max(len(problem), 256))
+        self._test_rows = placement.round_up(longest, 4 if longest > 64 else 1)
+        size = placement.round_up(max(len(problem), 256))
         with placement.precision(self._dtype):
-            x = buckets.padded(problem.x, (size, problem.x.shape[1]))
-            self._data = jax.device_put((x, buckets.padded(problem.weights, (size,), self._dtype)))
+            x = placement.padded(problem.x, (size, problem.x.shape[1]))
+            self._data = jax.device_put((x, lengthened(problem.weights, size, self._dtype)))
 
     def __call__(self, orders: np.ndarray) -> np.ndarray | None:
         """None if some fit failed or stayed imprecise, which real estimators have to settle."""
         outputs = self._empty(len(orders), self._count)
         for sweep in tracked(self._sweeps, len(self._sweeps), "Settings"):
-            dtype = self._dtype
-            with placement.precision(dtype):
-                found, status = self._run(sweep, orders)
-            if status & IMPRECISE and dtype == FLOAT32 and hardware.has_float64():
-                sweep, dtype = sweep.in_float64(), FLOAT64
-                with placement.precision(dtype):
-                    found, status = self._run(sweep, orders)
-            if status & Status.UNRESOLVED and sweep.stages[-1][0] is lda:
-                with placement.precision(dtype):
-                    found, status = self._run(sweep.having(solver="svd"), orders)
+            found, status = executor.settle_one(sweep, partial(self._run, orders=orders))
             if status & (FATAL | Status.COARSE_COLUMN | IMPRECISE):
                 return None
             messages.warn_of_refits(status & ~self._reported, "folds")
@@ -143,86 +217,69 @@ class HeldOut:
         each = (len(self._folds.held_out), self._problem.n_classes or 1)
         return np.empty((n_orders, n_candidates, *each), self._dtype)
 
-    def _run(self, sweep: _Sweep, orders: np.ndarray) -> tuple[np.ndarray, int]:
-        folds, n_features = self._folds, self._problem.x.shape[1]
-        module, fixed = sweep.stages[0][0], dict(sweep.stages[0][1])
-        reads_moments = len(sweep.stages) == 1 and _programs.reads_moments(module, fixed)
-        tall = len(folds.held_out) - folds.sizes.max() >= n_features
-        if reads_moments and tall and folds.trains is None:
-            if module is lda and folds.sizes.max() == 1 and self._is_unshrunk(sweep):
-                return self._by_formula(sweep, orders)
-            if len(folds) * n_features**2 <= _MOST_SCATTER_CELLS:
-                return self._by_moments(sweep, orders)
-        outputs = self._empty(len(orders), len(sweep.candidates))
-        units = np.argwhere(np.ones((len(orders), len(folds)), bool))
-        return outputs, self._by_refit(sweep, orders, units, outputs)
+    def _run(self, sweep: _Sweep, orders: np.ndarray) -> _Outputs:
+        folds, weights, n_features = self._folds, self._problem.weights, self._problem.x.shape[1]
+        job, tall = sweep.jobs[0], len(folds.held_out) - folds.sizes.max() >= n_features
+        merges = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings)
+        with placement.precision(*(job.dtype for job in sweep.jobs)):
+            if merges and tall and folds.trains is None:
+                if job.method.leave_one_out and folds.sizes.max() == 1 and not any(sweep.swept):
+                    rows_per_column = (weights.sum() - weights.max()) / n_features
+                    if formula := job.method.leave_one_out(job.settings, rows_per_column):
+                        return self._by_formula(sweep, orders, formula)
+                if len(folds) * n_features**2 <= _MAX_SCATTER_CELLS:
+                    return self._by_moments(sweep, orders)
+            units = np.argwhere(np.ones((len(orders), len(folds)), bool))
+            out = self._empty(len(orders), len(sweep.candidates))
+            return self._by_refit(sweep, orders, units, out)
 
-    def _is_unshrunk(self, sweep: _Sweep) -> bool:
-        weights, n_features = self._problem.weights, self._problem.x.shape[1]
-        fixed = dict(sweep.stages[0][1])
-        if any(sweep.swept) or fixed.get("always_shrink") or "solver" in fixed:
-            return False
-        rows_per_column = (weights.sum() - weights.max()) / n_features
-        needed = 2 if sweep.real[0].get("shrinkage") == 0 else ROWS_PER_COLUMN
-        return not sweep.real[0].get("shrinkage") and rows_per_column >= needed
-
-    def _chunked(self, compute: Callable[[np.ndarray], Any], count: int, cells: int) -> Any:
-        return batches.in_chunks(compute, count, cells * self._dtype.itemsize, on_device=False)
-
-    def _by_moments(self, sweep: _Sweep, orders: np.ndarray) -> tuple[np.ndarray, int]:
+    def _by_moments(self, sweep: _Sweep, orders: np.ndarray) -> _Outputs:
         folds, n_features = self._folds, self._problem.x.shape[1]
         tests, present = _padded_rows(np.split(folds.held_out, folds.starts[1:]), self._test_rows)
-        program, labels = (
-            calls.jit(_programs.by_moments, static_argnums=0),
-            self._problem.codes[tests],
-        )
+        labels = self._problem.codes[tests]
 
         def compute(chosen: np.ndarray) -> Any:
-            rows = orders[chosen][:, tests]
-            return program(sweep.stages, sweep.real, sweep.swept, self._data, rows, labels, present)
+            given = orders[chosen][:, tests], labels, present
+            return sweep.call(_merge_folds, sweep.swept, self._data, given)
 
-        cells = len(folds) * n_features * (self._test_rows + n_features)
-        outputs, statuses = self._chunked(compute, len(orders), cells)
-        return outputs.swapaxes(1, 2)[:, :, present], int(np.bitwise_or.reduce(statuses, None))
+        size = len(folds) * n_features * (self._test_rows + n_features) * self._dtype.itemsize
+        outputs, statuses = batches.in_chunks(compute, len(orders), size)
+        return _Outputs(outputs.swapaxes(1, 2)[:, :, present], _together(statuses))
 
-    def _by_formula(self, sweep: _Sweep, orders: np.ndarray) -> tuple[np.ndarray, int]:
-        size, program = len(self._data[0]), calls.jit(_programs.by_formula, static_argnums=0)
-        labels = buckets.padded(self._problem.codes, (size,), np.dtype(np.int32))
+    def _by_formula(self, sweep: _Sweep, orders: np.ndarray, formula: Any) -> _Outputs:
+        size, held_out = len(self._data[0]), self._folds.held_out
+        labels = lengthened(self._problem.codes, size, np.dtype(np.int32))
         padding = np.arange(orders.shape[1], size, dtype=orders.dtype)
         whole = np.hstack([orders, np.tile(padding, (len(orders), 1))])
 
+        def compute(at: np.ndarray) -> Any:
+            return sweep.call(_leave_one_out, self._data, whole[at], labels, formula=formula)
+
+        outputs, inexact, statuses = batches.in_chunks(compute, len(orders), self._data[0].nbytes)
+        found = _Outputs(outputs[:, None, held_out], _together(statuses))
+        units = np.argwhere(inexact[:, held_out])
+        if found.status & FATAL or not len(units):
+            return found
+        refitted = self._by_refit(sweep, orders, units, found.values)
+        return found._replace(status=found.status | refitted.status)
+
+    def _by_refit(self, sweep: _Sweep, orders: Any, units: np.ndarray, out: np.ndarray) -> _Outputs:
+        """``out``, with the outputs of these (order, fold) pairs written into it."""
+        folds, train_rows = self._folds, min(job.shape[0] for job in sweep.jobs)
+
         def compute(chosen: np.ndarray) -> Any:
-            return program(sweep.stages, sweep.real, self._data, whole[chosen], labels)
-
-        outputs, inaccurate, statuses = self._chunked(compute, len(orders), self._data[0].size)
-        outputs = outputs[:, None, self._folds.held_out]
-        units = np.argwhere(inaccurate[:, self._folds.held_out])
-        status = int(np.bitwise_or.reduce(statuses))
-        return outputs, status if status & FATAL else status | self._by_refit(
-            sweep, orders, units, outputs
-        )
-
-    def _by_refit(
-        self, sweep: _Sweep, orders: np.ndarray, units: np.ndarray, outputs: np.ndarray
-    ) -> int:
-        """Write the outputs of these (order, fold) pairs, and return their statuses together."""
-        folds, program, status = self._folds, calls.jit(_programs.by_refit, static_argnums=0), 0
-
-        def compute(block: np.ndarray, chosen: np.ndarray) -> Any:
-            pairs = block[chosen]
-            train, present = _padded_rows([*map(folds.train, pairs[:, 1])], sweep.train_rows)
-            test = _padded_rows([*map(folds.test, pairs[:, 1])], self._test_rows)[0]
-            order = pairs[:, :1]
+            order, which = units[chosen, :1], units[chosen, 1]
+            train, present = _padded_rows([*map(folds.train, which)], train_rows)
+            test = _padded_rows([*map(folds.test, which)], self._test_rows)[0]
             rows = (orders[order, train], self._problem.codes[train], present, orders[order, test])
-            return program(sweep.stages, sweep.real, sweep.swept, self._data, rows)
+            return sweep.call(_refit_units, sweep.swept, self._data, rows)
 
-        step = buckets.round_up(max(_REFITS_AT_ONCE // sweep.cells, 1))
-        starts = range(0, len(units), step)
-        for start in tracked(starts, len(starts), "Folds"):
-            block = units[start : start + step]
-            found, statuses = self._chunked(partial(compute, block), len(block), sweep.cells)
-            status |= int(np.bitwise_or.reduce(statuses, None))
-            for (order, fold), values in zip(block, found, strict=True):
-                target = outputs[order, :, folds.span(fold)]
-                target[...] = values[:, : target.shape[1]]
-        return status
+        found, statuses = batches.in_chunks(compute, len(units), sweep.cells * self._dtype.itemsize)
+        for (order, fold), values in zip(units, found, strict=True):
+            target = out[order, :, folds.span(fold)]
+            target[...] = values[:, : target.shape[1]]
+        return _Outputs(out, _together(statuses))
+
+
+def _together(statuses: np.ndarray) -> int:
+    return int(np.bitwise_or.reduce(statuses, None))

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from jdimred._runtime.placement import to_numpy
 from jdimred._runtime.progress import tracked
-from jdimred.estimators._support import inputs
-from jdimred.estimators._support.problem import Problem, split
-from jdimred.estimators.pca import PCA
+from jdimred._tables.placement import to_numpy
+from jdimred.estimators import _inputs as inputs
+from jdimred.estimators._problem import Problem, split
+from jdimred.estimators.spectral import PCA
 
-_LEAST_ROWS = 10
+_MIN_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,21 @@ def control_limits(
         The false-alarm rate of each limit. Below ``1 / (n + 1)`` it is extrapolated.
     cv, groups
         As in `cross_validate`. Folds are runs of rows, which suits rows in order of time.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> limits = jdimred.control_limits(jdimred.PCA(2), X[:50])
+    >>> limits.contains(X[[0, 100]])
+    array([ True, False])
     """
     if not isinstance(pca, PCA):
         raise TypeError(f"control_limits needs a jdimred PCA, got {pca!r}.")
     if not 0 < inputs.real("alpha", alpha, 0, 1) < 1:
         raise ValueError(f"alpha must lie between 0 and 1, got {alpha!r}.")
     fitted, table = clone(pca).fit(x), inputs.table(x, may_be_sparse=True)
-    if table.shape[0] < _LEAST_ROWS:
-        raise ValueError(f"Limits need at least {_LEAST_ROWS} rows, got {table.shape[0]}.")
+    if table.shape[0] < _MIN_ROWS:
+        raise ValueError(f"Limits need at least {_MIN_ROWS} rows, got {table.shape[0]}.")
     problem = Problem.of(pca, table, None, groups, None)
     folds, held_out = split(problem, cv, None), []
     template = clone(pca).set_params(n_components=fitted.n_components_)
@@ -84,11 +91,8 @@ def control_limits(
         weights = np.bincount(folds.train(fold), minlength=len(problem))
         model, rows = template.fit(problem.table, None, weights), problem.table[folds.test(fold)]
         held_out.append([model.t_squared(rows), model.residual(rows)])
-    within, outside = (
-        _limit(values[~np.isnan(values)], alpha) for values in np.concatenate(held_out, axis=1)
-    )
+    within, outside = (_limit(own[~np.isnan(own)], alpha) for own in np.hstack(held_out))
     # With nothing left outside the components, a residual is rounding, which grows with the row.
-    rounding = np.finfo(fitted.explained_variance_.dtype).eps * np.sum(
-        np.asarray(fitted.explained_variance_)
-    )
+    variances = np.asarray(fitted.explained_variance_)
+    rounding = np.finfo(variances.dtype).eps * variances.sum()
     return ControlLimits(fitted, within, max(outside, float(rounding)), float(alpha))

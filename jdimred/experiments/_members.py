@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from jdimred._runtime.progress import tracked
-from jdimred.estimators._support import inputs
+from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators.batched import members as reading
 from jdimred.estimators.batched.estimator import Batched
-from jdimred.estimators.batched.fitting import report
 
 
 @dataclass(frozen=True)
@@ -42,9 +41,7 @@ class PerDataset(Sequence[Any]):
         """All results in one tidy DataFrame, with a ``dataset`` column."""
         import pandas as pd
 
-        frames = {
-            i: result.to_frame() for i, result in enumerate(self.results) if result is not None
-        }
+        frames = {i: own.to_frame() for i, own in enumerate(self.results) if own is not None}
         return pd.concat(frames, names=["dataset", None]).reset_index(0).reset_index(drop=True)
 
 
@@ -61,11 +58,8 @@ def for_each(experiment: Callable[..., Any], estimator: Any, x: Any, **per_row: 
     tables = list(np.asarray(x) if getattr(x, "ndim", 0) == 3 else x)
     if not tables:
         raise ValueError("The batch is empty.")
-    shared = {
-        name: reading.per_member(name, value, len(tables))
-        for name, value in per_row.items()
-        if value is not None
-    }
+    given = {name: value for name, value in per_row.items() if value is not None}
+    shared = {name: reading.per_member(name, value, len(tables)) for name, value in given.items()}
     results: list[Any] = [None] * len(tables)
     errors, cautions = {}, {}
     for index in tracked(range(len(tables)), len(tables), "Datasets"):
@@ -79,6 +73,6 @@ def for_each(experiment: Callable[..., Any], estimator: Any, x: Any, **per_row: 
             cautions[index] = str(caught[0].message)
     if len(errors) == len(tables):
         raise ValueError(f"No dataset could be used. Dataset 0: {errors[0]}")
-    report(errors, len(tables), "could not be used")
-    report(cautions, len(tables), "need a look")
+    messages.report(errors, len(tables), "could not be used")
+    messages.report(cautions, len(tables), "need a look")
     return PerDataset(results, errors)

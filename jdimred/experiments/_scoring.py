@@ -8,12 +8,11 @@ from scipy.sparse import issparse
 from sklearn.metrics import check_scoring
 from sklearn.utils import get_tags
 
-from jdimred._runtime import placement, single
+from jdimred._runtime import executor
 from jdimred._runtime.progress import tracked
-from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support import scoring as scorers
-from jdimred.estimators._support.base import column_names
-from jdimred.estimators._support.problem import Folds, Problem, fit_clone
+from jdimred._tables import placement
+from jdimred.estimators import _inputs as inputs, _messages as messages, _scoring as scorers
+from jdimred.estimators._problem import Folds, Problem, fit_clone
 from jdimred.experiments._held_out import HeldOut, steps_of
 
 Scores = tuple[np.ndarray, np.ndarray | None]
@@ -50,7 +49,7 @@ class Scorer:
         replayable = scoring is None or (isinstance(scoring, str) and problem.n_classes)
         compiles = len(steps) == len(candidates) and replayable and not issparse(problem.table)
         compiles = compiles and len(folds.held_out) * problem.n_classes * len(steps) <= _MAX_OUTPUTS
-        if compiles and not single.must_narrow(placement.result_dtype(problem.x)):
+        if compiles and not executor.must_narrow(placement.result_dtype(problem.x)):
             self._compiled = HeldOut(steps, problem, folds)
 
     def __call__(self, orders: np.ndarray) -> Scores:
@@ -69,8 +68,8 @@ class Scorer:
         """The error of a fold, with the row as the user counts it."""
         problem = self._problem
         with suppress(TypeError, ValueError):
-            x, names = inputs.table(problem.table, True), column_names(problem.table)
-            return messages.non_finite(x, problem.weights, names, error.gaps) or error
+            x, names = inputs.table(problem.table, True), inputs.column_names(problem.table)
+            return messages.non_finite(x, problem.weights, names, error.advice) or error
         return error
 
     def _of_outputs(self, orders: np.ndarray, outputs: np.ndarray) -> Scores:
@@ -136,9 +135,8 @@ class Scorer:
         scores = np.empty((len(orders), len(self._candidates), len(self._folds)))
         predictions: list[Any] = []
         for order, at in tracked(np.ndindex(scores.shape[:2]), scores[..., 0].size, "Fits"):
-            scores[order, at], own = self._of_candidate(
-                self._candidates[at], orders[order], predicts=order == 0
-            )
+            candidate = self._candidates[at]
+            scores[order, at], own = self._of_candidate(candidate, orders[order], order == 0)
             predictions += own
         if not predictions:
             return scores, None

@@ -1,5 +1,3 @@
 """Saved models, and in `jdimred.io.tables` the reading of tables."""
 
 from jdimred.io.saved import load, save
-
-__all__ = ["load", "save"]

@@ -5,16 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-_PREFIXES = {
-    "PCA": "PC",
-    "KernelPCA": "KPC",
-    "TruncatedSVD": "SV",
-    "LinearDiscriminantAnalysis": "LD",
-    "GeneralizedDiscriminantAnalysis": "GD",
-    "FactorAnalysis": "F",
-    "TSNE": "tSNE",
-    "UMAP": "UMAP",
-}
+from jdimred._runtime.method import Method
+
 _MEASURES = {
     "feature_importances_": "Importance",
     "variances_": "Variance",
@@ -31,14 +23,12 @@ def attribute(model: Any, figure: str, *names: str) -> np.ndarray:
     for name in names:
         if hasattr(model, name):
             return np.asarray(getattr(model, name))
-    raise TypeError(
-        f"{figure} needs a model with {' or '.join(names)}, not {type(model).__name__}."
-    )
+    wanted = " or ".join(names)
+    raise TypeError(f"{figure} needs a model with {wanted}, not {type(model).__name__}.")
 
 
 def axis_names(model: Any, count: int) -> list[str]:
-    known = (_PREFIXES[cls.__name__] for cls in type(model).__mro__ if cls.__name__ in _PREFIXES)
-    prefix = next(known, "Axis ")
+    prefix = getattr(model, "_method", Method).axis_prefix
     return [f"{prefix}{at + 1}" for at in range(count)]
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-GAP, POOL = "(missing)", "(other)"
+MISSING, POOL = "(missing)", "(other)"
 
 
 @dataclass(frozen=True)
 class Numbers:
-    """A column of numbers. A gap becomes ``fill``, which is NaN for a model that takes gaps."""
+    """A column of numbers. A missing one becomes ``fill``, which is NaN if the model takes it."""
 
     column: str
     fill: float

@@ -3,18 +3,5 @@
 They need the `plot` extra.
 """
 
+from jdimred.plot._columns import importances, loadings, scree, selection_path
 from jdimred.plot._points import biplot, embedding, histograms, regions, scores
-from jdimred.plot._selection import importances, selection_path
-from jdimred.plot._variance import loadings, scree
-
-__all__ = [
-    "biplot",
-    "embedding",
-    "histograms",
-    "importances",
-    "loadings",
-    "regions",
-    "scores",
-    "scree",
-    "selection_path",
-]

@@ -1,5 +1,6 @@
 """Points coloured by their labels."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,14 @@ from matplotlib.patches import Polygon
 
 from jdimred.plot import _style
 
-MOST_NAMED = 30
+MAX_NAMED = 30
 # Above this, markers are too small to differ in shape, and a vector file grows too large.
 _CROWD = 2000
-_MOST_NUMBERED_CLASSES = 20
+_MAX_NUMBERED_CLASSES = 20
 
 
 class Classes(NamedTuple):
-    """The distinct labels, each row's index among them (-1 for a gap), and their colours."""
+    """The distinct labels, each row's index among them (-1 if it has none), and their colours."""
 
     labels: np.ndarray
     codes: np.ndarray
@@ -30,20 +31,12 @@ class Classes(NamedTuple):
     def legend(self, ax: Axes, handles: list[Any]) -> None:
         """Beside the Axes, where it hides no point."""
         names = [*map(_style.literal, self.labels), "no label"][: len(handles)]
-        if len(self.labels) > MOST_NAMED:
+        if len(self.labels) > MAX_NAMED:
             ax.set_title(f"{len(self.labels)} classes; colours repeat", loc="right", size="small")
             return
-        ax.legend(
-            handles,
-            names,
-            title=self.title,
-            loc="upper left",
-            bbox_to_anchor=(1, 1),
-            frameon=False,
-            fontsize="small",
-            alignment="left",
-            ncols=1 + (len(handles) > 20),
-        )
+        place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
+        columns = 1 + (len(handles) > 20)
+        ax.legend(handles, names, title=self.title, ncols=columns, **place, **_style.LEGEND)
 
 
 def _known(y: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -76,18 +69,14 @@ def is_measurement(y: Any, n_rows: int, among: Any = None) -> bool:
     values, known = _known(y, n_rows)
     if among is not None or values.dtype.kind not in "fiu":
         return False
-    return bool((values[known] % 1).any()) or len(np.unique(values[known])) > _MOST_NUMBERED_CLASSES
+    return bool((values[known] % 1).any()) or len(np.unique(values[known])) > _MAX_NUMBERED_CLASSES
 
 
 def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any = None) -> Classes | None:
     """Draw points (n, 2), smaller and fainter as they grow many, and give their classes if any."""
     count = len(z)
-    look: dict[str, Any] = {
-        "s": float(np.clip(25_000 / count, 0.4, 22)),
-        "alpha": 0.8 if count <= _CROWD else 0.6,
-        "linewidths": 0,
-        "rasterized": count > _CROWD,
-    }
+    look: Any = {"s": float(np.clip(25_000 / count, 0.4, 22)), "linewidths": 0}
+    look |= {"alpha": 0.8} if count <= _CROWD else {"alpha": 0.6, "rasterized": True}
     if y is None:
         ax.scatter(*z.T, color=_style.BLUE, **look)
         return None
@@ -104,7 +93,7 @@ def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any = None) -> Classes | Non
     classes = classes_of(y, count, among)
     colours = [*classes.colours, _style.GREY]
     codes = [*range(len(classes.labels)), *[-1] * bool((classes.codes < 0).any())]
-    shaped = count <= _CROWD and len(classes.labels) <= MOST_NAMED
+    shaped = count <= _CROWD and len(classes.labels) <= MAX_NAMED
     markers = {code: classes.marker(code) if shaped and code >= 0 else "o" for code in codes}
     if shaped:
         for code in codes:
@@ -112,10 +101,8 @@ def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any = None) -> Classes | Non
             ax.scatter(*own.T, color=colours[code], marker=markers[code], **look)
     else:
         ax.scatter(across, up, c=to_rgba_array(colours)[classes.codes[order]], **look)
-    keys = [
-        Line2D([], [], color=colours[code], marker=markers[code], linestyle="", markeredgewidth=0)
-        for code in codes[: MOST_NAMED + 1]
-    ]
+    key = partial(Line2D, [], [], linestyle="", markeredgewidth=0)
+    keys = [key(color=colours[code], marker=markers[code]) for code in codes[: MAX_NAMED + 1]]
     classes.legend(ax, keys)
     return classes
 
@@ -126,9 +113,9 @@ def draw_ellipses(ax: Axes, z: np.ndarray, classes: Classes, level: float) -> No
         raise ValueError(f"ellipses must be a share in (0, 1), or None, got {level!r}.")
     angles = np.linspace(0, 2 * np.pi, 120, endpoint=False)
     circle = np.sqrt(-2 * np.log1p(-level)) * np.column_stack([np.cos(angles), np.sin(angles)])
-    for code, colour in enumerate(classes.colours[:MOST_NAMED]):
+    for code, colour in enumerate(classes.colours[:MAX_NAMED]):
         own = z[classes.codes == code]
-        if len(own) > 2 and len(classes.labels) <= MOST_NAMED:
+        if len(own) > 2 and len(classes.labels) <= MAX_NAMED:
             variances, directions = np.linalg.eigh(np.cov(own.T))
             outline = own.mean(axis=0) + circle * np.sqrt(variances.clip(0)) @ directions.T
             edge = _style.HALO if len(z) > _CROWD else None
@@ -139,7 +126,7 @@ def draw_ellipses(ax: Axes, z: np.ndarray, classes: Classes, level: float) -> No
 def name_in_place(ax: Axes, z: np.ndarray, classes: Classes) -> None:
     """Write each class's name where it is densest, so that colour is not the only clue."""
     spacer = _style.Spacer(np.ptp(z, axis=0).max())
-    for code, label in enumerate(classes.labels if len(classes.labels) <= MOST_NAMED else ()):
+    for code, label in enumerate(classes.labels if len(classes.labels) <= MAX_NAMED else ()):
         own = z[classes.codes == code]
         own = own[:: len(own) // 400 + 1]
         if len(own):
@@ -149,6 +136,4 @@ def name_in_place(ax: Axes, z: np.ndarray, classes: Classes) -> None:
             text = _style.literal(label)
             half = spacer.letter * len(text) / 2
             up = spacer.place(across - half, across + half, up)
-            ax.text(
-                across, up, text, ha="center", va="center", size="small", path_effects=_style.HALO
-            )
+            ax.text(across, up, text, ha="center", **_style.NAME)

@@ -15,10 +15,8 @@ _SAME_DIRECTION = np.cos(np.radians(5))
 
 
 def _title_axes(ax: Axes, model: Any, axes: tuple[int, int]) -> None:
-    ax.set(
-        xlabel=descriptions.axis_title(model, axes[0]),
-        ylabel=descriptions.axis_title(model, axes[1]),
-    )
+    across, up = (descriptions.axis_title(model, axis) for axis in axes)
+    ax.set(xlabel=across, ylabel=up)
 
 
 def scores(
@@ -40,6 +38,11 @@ def scores(
         Counted from 0.
     ellipses : float or None
         The share of each class that its ellipse would hold if the class were normal.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ax = plot.scores(jdimred.PCA(2).fit(X), X, y)
     """
     z, ax = descriptions.project(model, x, axes), _style.frame(ax)
     classes = _classes.scatter(ax, z, y, getattr(model, "classes_", None))
@@ -56,18 +59,10 @@ def _name_arrows(ax: Axes, tips: np.ndarray, names: np.ndarray, span: float) -> 
         side = 1 if across >= 0 else -1
         left, right = sorted((across, across + side * letter * len(name)))
         height = spacer.place(left, right, up)
-        ax.annotate(
-            name,
-            (across, up),
-            (across + side * letter * (0.5 if height == up else 2), height),
-            ha="left" if side > 0 else "right",
-            va="center",
-            size="small",
-            path_effects=_style.HALO,
-            arrowprops=None
-            if height == up
-            else {"arrowstyle": "-", "color": _style.GREY, "lw": 0.6, "relpos": (side < 0, 0.5)},
-        )
+        line = {"arrowstyle": "-", "color": _style.GREY, "lw": 0.6, "relpos": (side < 0, 0.5)}
+        step, leader = (0.5, None) if height == up else (2, line)
+        at, edge = (across + side * letter * step, height), "left" if side > 0 else "right"
+        ax.annotate(name, (across, up), at, ha=edge, arrowprops=leader, **_style.NAME)
         ax.update_datalim([(left, height), (right, height)])
 
 
@@ -94,6 +89,11 @@ def biplot(
 
     The arrows are the values of `loadings`, all stretched by one factor to fill the figure.
     Where not all variables fit, one within 5 degrees of a longer one is left out.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ax = plot.biplot(jdimred.PCA(2).fit(X), X, y)
     """
     matrix = descriptions.loading_matrix(model)[0]
     z, ax = descriptions.project(model, x, axes), _style.frame(ax)
@@ -116,14 +116,19 @@ def biplot(
 
 
 def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | None = None) -> Axes:
-    """The rows of ``x`` on one axis, as a histogram of unit area for each class of ``y``."""
+    """The rows of ``x`` on one axis, as a histogram of unit area for each class of ``y``.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ax = plot.histograms(jdimred.LDA().fit(X, y), X, y)
+    """
     z, ax = descriptions.project(model, x, (axis,))[:, 0], _style.frame(ax, 3.6)
     among = getattr(model, "classes_", None)
     plain = y is None or _classes.is_measurement(y, len(z), among)
-    classes = _classes.classes_of(
-        np.zeros(len(z)) if plain else y, len(z), None if plain else among
-    )
-    # A few wild scores would otherwise squeeze all the others into one bin.
+    y, among = (np.zeros(len(z)), None) if plain else (y, among)
+    classes = _classes.classes_of(y, len(z), among)
+    # A few outliers would otherwise squeeze all the others into one bin.
     low, high = np.quantile(z, (0.002, 0.998))
     near = np.abs(z - (low + high) / 2) <= 1.5 * (high - low)
     edges = np.histogram_bin_edges(z[near], int(np.clip(len(z) ** 0.5 + 10, 10, 100)))
@@ -143,11 +148,11 @@ def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | N
 def _on_first_axes(model: Any, points: np.ndarray) -> np.ndarray:
     """The codes that the model's Bayes rule gives when it sees the first two axes alone."""
     core = model.model_
-    spread = np.asarray(getattr(core, "held_out_std", np.ones(2)))[:2]
-    centroids = np.asarray(getattr(core, "held_out_centroids", core.centroids))[:, :2] / spread
+    std = np.asarray(getattr(core, "held_out_std", np.ones(2)))[:2]
+    centroids = np.asarray(getattr(core, "held_out_centroids", core.centroids))[:, :2] / std
     with np.errstate(divide="ignore"):
         offsets = np.log(np.asarray(model.priors_)) - (centroids**2).sum(axis=1) / 2
-    rows = np.split(points / spread, _GRID)
+    rows = np.split(points / std, _GRID)
     return np.concatenate([(row @ centroids.T + offsets).argmax(axis=1) for row in rows])
 
 
@@ -156,6 +161,11 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
 
     A model of two columns is drawn in their plane. Any other is drawn on its first two axes; with
     more than three classes, the regions are then those of the rule that sees only these two.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ax = plot.regions(jdimred.LDA().fit(X, y), X, y)
     """
     labels = descriptions.attribute(model, "regions", "classes_")
     in_data = model.n_features_in_ == 2
@@ -182,17 +192,9 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     # Borders go over the points, which may hide a small region altogether.
     for code in np.unique(codes)[1:]:
         ax.contour(across, up, codes == code, [0.5], colors=_style.INK, linewidths=0.7, zorder=3)
-    ax.imshow(
-        codes,
-        ListedColormap(classes.colours),
-        aspect="auto",
-        interpolation="nearest",
-        alpha=0.2,
-        vmin=-0.5,
-        vmax=len(labels) - 0.5,
-        origin="lower",
-        extent=limits,
-    )
+    look: Any = {"aspect": "auto", "interpolation": "nearest", "origin": "lower", "alpha": 0.2}
+    shades, last = ListedColormap(classes.colours), len(labels) - 1
+    ax.imshow(codes, shades, vmin=-0.5, vmax=last + 0.5, extent=limits, **look)
     return ax
 
 
@@ -201,13 +203,15 @@ def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
 
     Points shrink as they grow many, and classes are named where they lie. There are no ticks,
     because the axes of such a map mean nothing.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ax = plot.embedding(jdimred.UMAP().fit(X), y)
     """
     is_model = hasattr(source, "fit")
-    z = (
-        descriptions.attribute(source, "embedding", "embedding_")
-        if is_model
-        else np.asarray(source)
-    )
+    z = descriptions.attribute(source, "embedding", "embedding_") if is_model else source
+    z = np.asarray(z)
     if z.ndim != 2 or z.shape[1] < 2 or not len(z):
         raise ValueError(f"A map needs coordinates of shape (n, 2) or wider, got {z.shape}.")
     if not np.isfinite(z).all():

@@ -9,22 +9,14 @@ from matplotlib.patheffects import withStroke
 # Okabe and Ito, Color Universal Design (2008), without the yellow, which is faint on white.
 _FEW = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 # Petroff, Accessible Color Sequences for Data Visualization (2021).
-_MANY = (
-    "#3f90da",
-    "#ffa90e",
-    "#bd1f01",
-    "#94a4a2",
-    "#832db6",
-    "#a96b59",
-    "#e76300",
-    "#b9ac70",
-    "#717581",
-    "#92dadd",
-)
+_MANY = ["#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"]
+_MANY += ["#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"]
 BLUE, RED, GREY, INK = _FEW[0], _FEW[5], "#b0b0b0", "#222222"
 MARKERS = "os^DvPX"
 HALO = [withStroke(linewidth=2.5, foreground="white")]
 
+NAME: Any = {"va": "center", "size": "small", "path_effects": HALO}
+LEGEND: Any = {"frameon": False, "fontsize": "small"}
 _LONGEST_NAME = 32
 
 
@@ -77,11 +69,5 @@ class Spacer:
 
 def legend_above(ax: Axes) -> None:
     handles = ax.get_legend_handles_labels()[0]
-    ax.legend(
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=len(handles),
-        frameon=False,
-        fontsize="small",
-        borderaxespad=0.2,
-    )
+    above: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
+    ax.legend(ncols=len(handles), **above, **LEGEND)

@@ -5,45 +5,59 @@ how far down its leaf's list a row has to go. Data with no structure is searched
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics.indexing import take
-from jdimred._numerics.neighbours import leaves, nearest
-from jdimred._numerics.neighbours.leaves import Leaves
+from jdimred._numerics.arithmetic import materialize, matmul, reciprocal
+from jdimred._numerics.indexing import sum_by, take
+from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.neighbours.nearest import Nearest
-from jdimred._numerics.products import laid_out, matmul
-from jdimred._numerics.stages import Stages
+from jdimred._numerics.stages import jit, map_stage
+from jdimred._numerics.tuning import current
 
-_MOST_EXACT_ROWS = 4096
+_MAX_EXACT_ROWS = 4096
 # On the sample. The excess over the 0.95 that is promised covers the bins and the sample's error.
 _RECALL = 0.968
 _SAMPLE_BLOCKS = 4
 _LEAVES_AT_ONCE = 2
 _BINS_EACH = 5
 _LABEL = "Neighbours"
+_MAX_LEAVES = 4096
+_SAMPLE = 64
+_POWER_STEPS = 3
+# A row this many mean squared distances from its leaf's mean is left out of the centre.
+_STRAY = 4
+
+
+class Leaves(NamedTuple):
+    """Rows (L, b, d), their indices (L, b), which are -1 for absent ones, and centres (L, d)."""
+
+    rows: Array
+    indices: Array
+    centres: Array
 
 
 def _exact_block(
     index: Array, chosen: Array, rows: Array, present: Array, centre: Array, count: int
 ) -> Nearest:
-    own = nearest.block_of(chosen, index, min(nearest.block_rows(), len(chosen)))
+    own = nearest.block_of(chosen, index, min(current().neighbour_queries, len(chosen)))
     return nearest.exact(rows[own], own, rows, present, centre, count)
 
 
+@jit
 def _chosen(rows: Array, present: Array, size: int | None) -> tuple[Array, Array]:
     return nearest.chosen(present, size), nearest.middle(rows, present)
 
 
-def _exact(
-    stages: Stages, rows: Array, present: Array, count: int, size: int | None = None
-) -> tuple[Array, Nearest]:
+def _exact(rows: Array, present: Array, count: int, size: int | None) -> tuple[Array, Nearest]:
     """All rows or a sample of ``size``, and blocks of their neighbours."""
-    chosen, centre = stages.call(_chosen, rows, present, size=size)
-    blocks = -(-len(chosen) // nearest.block_rows())
+    chosen, centre = _chosen(rows, present, size=size)
+    blocks = -(-len(chosen) // current().neighbour_queries)
     data = (chosen, rows, present, centre)
-    return chosen, stages.map(_LABEL, _exact_block, blocks, *data, count=count)
+    return chosen, map_stage(_LABEL, _exact_block, blocks, *data, count=count)
 
 
 def _remoteness(leaf: Array, tree: Leaves) -> Array:
@@ -53,13 +67,12 @@ def _remoteness(leaf: Array, tree: Leaves) -> Array:
     from its group finds it again.
     """
     centre = tree.centres[leaf]
-    squares = nearest.by_products(
-        laid_out(tree.rows[leaf] - centre), laid_out(tree.centres - centre)
-    )
+    rows, centres = materialize(tree.rows[leaf] - centre), materialize(tree.centres - centre)
+    squares = nearest.by_products(rows, centres)
     squares = jnp.maximum(squares.astype(jnp.float32), jnp.finfo(jnp.float32).tiny)
     # Absent rows gather at the end, so a leaf with any row has one at its start.
-    squares = laid_out(jnp.where(tree.indices[:, 0] >= 0, squares, jnp.inf))
-    shares = laid_out((jnp.min(squares, axis=1, keepdims=True) / squares) ** 4)
+    squares = materialize(jnp.where(tree.indices[:, 0] >= 0, squares, jnp.inf))
+    shares = materialize((jnp.min(squares, axis=1, keepdims=True) / squares) ** 4)
     votes = matmul(jnp.ones(len(shares), jnp.float32), shares)
     return nearest.ordinals(-votes.at[leaf].set(jnp.inf))
 
@@ -71,6 +84,7 @@ def _places(tree: Leaves, n_rows: int) -> Array:
     return jnp.zeros(n_rows, jnp.int32).at[targets].set(nearest.numbered(indices >= 0), mode="drop")
 
 
+@jit
 def _plan(tree: Leaves, remoteness: Array, sample: Array, truth: Nearest, n_rows: int) -> Array:
     """How many leaves each leaf must visit."""
     leaf_of = _places(tree, n_rows) // tree.indices.shape[1]
@@ -95,7 +109,7 @@ def _search_leaf(
     side = min(1 << (_BINS_EACH * count // size).bit_length(), n_leaves)
     deep = min(max(_LEAVES_AT_ONCE // side, 1), n_leaves // side)
     # The last digits of a distance make room for a leaf, or for the turn in which it is visited.
-    digits = leaves.MOST_LEAVES - 1
+    digits = _MAX_LEAVES - 1
     order = lax.sort(remoteness[leaf] & ~digits | jnp.arange(n_leaves, dtype=jnp.int32)) & digits
     queries, own = tree.rows[leaf], tree.indices[leaf]
     rounds = jnp.where(own[0] >= 0, -(-visits // (side * deep)), 0)
@@ -128,6 +142,7 @@ def _search_leaf(
     return nearest.measured(queries, rows, nearest.compare(judge, queries, tree.centres[leaf]))
 
 
+@jit
 def _in_order(blocks: Nearest, tree: Leaves | None, present: Array) -> Nearest:
     found = nearest.joined(blocks, len(present) if tree is None else tree.indices.size)
     if tree is not None:
@@ -137,14 +152,94 @@ def _in_order(blocks: Nearest, tree: Leaves | None, present: Array) -> Nearest:
     return Nearest(jnp.where(kept, found.indices, -1), jnp.where(kept, found.distances, jnp.inf))
 
 
-def search(stages: Stages, rows: Array, present: Array, count: int, exact: bool) -> Nearest:
+def search(rows: Array, present: Array, count: int, exact: bool) -> Nearest:
     """The ``count`` nearest other present rows of each row."""
-    if exact or len(rows) <= max(_MOST_EXACT_ROWS, 16 * count):
-        return stages.call(_in_order, _exact(stages, rows, present, count)[1], None, present)
-    tree = stages.call(leaves.grow, rows, present)
+    if exact or len(rows) <= max(_MAX_EXACT_ROWS, 16 * count):
+        return _in_order(_exact(rows, present, count, None)[1], None, present)
+    tree = _grow_leaves(rows, present)
     n_leaves = len(tree.centres)
-    remoteness = stages.map(_LABEL, _remoteness, n_leaves, tree)
-    sample = _exact(stages, rows, present, count, _SAMPLE_BLOCKS * nearest.block_rows())
-    visits = stages.call(_plan, tree, remoteness, *sample, n_rows=len(rows))
-    blocks = stages.map(_LABEL, _search_leaf, n_leaves, tree, remoteness, visits, rows, count=count)
-    return stages.call(_in_order, blocks, tree, present)
+    remoteness = map_stage(_LABEL, _remoteness, n_leaves, tree)
+    sample = _exact(rows, present, count, _SAMPLE_BLOCKS * current().neighbour_queries)
+    visits = _plan(tree, remoteness, *sample, n_rows=len(rows))
+    blocks = map_stage(_LABEL, _search_leaf, n_leaves, tree, remoteness, visits, rows, count=count)
+    return _in_order(blocks, tree, present)
+
+
+def _shape_for(n_rows: int) -> tuple[int, int]:
+    """The number of leaves, a power of two, and their size."""
+    count = min(1 << ((n_rows - 1) // current().neighbour_queries).bit_length(), _MAX_LEAVES)
+    return count, -(-n_rows // count)
+
+
+def _mean(rows: Array, included: Array) -> Array:
+    shares = included.astype(rows.dtype)
+    return matmul(shares * reciprocal(jnp.sum(shares)), rows)
+
+
+def _centre(rows: Array, present: Array) -> Array:
+    squares = jnp.where(present, jnp.sum((rows - _mean(rows, present)) ** 2, axis=1), 0)
+    return _mean(rows, present & (squares * jnp.sum(present) <= _STRAY * jnp.sum(squares)))
+
+
+def _principal_direction(rows: Array, present: Array) -> Array:
+    offsets = (rows - _mean(rows, present)) * present[:, None]
+
+    def power_step(_: int, direction: Array) -> Array:
+        scores = matmul(offsets, direction * reciprocal(jnp.max(jnp.abs(direction))))
+        return matmul(scores * reciprocal(jnp.max(jnp.abs(scores))), offsets)
+
+    direction = lax.fori_loop(0, _POWER_STEPS, power_step, offsets[0])
+    return direction * reciprocal(jnp.max(jnp.abs(direction)))
+
+
+def _halved(keys: Array, first: Array, half: Array) -> Array:
+    """The place of each key (L, b) once the ``half`` lowest of its node are moved to the front.
+
+    ``first`` is the first leaf of each leaf's node. Bisection is many times quicker than a sort.
+    """
+
+    def total(marks: Array) -> Array:
+        return sum_by(first, jnp.sum(marks, axis=1, dtype=jnp.int32), len(first))[first, None]
+
+    def before(marks: Array) -> Array:
+        running = jnp.cumsum(marks.reshape(-1), dtype=jnp.int32).reshape(marks.shape) - marks
+        return running - running[first, :1]
+
+    def refine(bit: Array, median: Array) -> Array:
+        higher = median + (jnp.int32(1) << (31 - bit))
+        return jnp.where(total(keys < higher) <= half, higher, median)
+
+    lowest = jnp.full((len(keys), 1), jnp.iinfo(jnp.int32).min, jnp.int32)
+    median = lax.fori_loop(jnp.int32(0), jnp.int32(32), refine, lowest)
+    below, tied = keys < median, keys == median
+    low = below | (tied & (before(tied) < half - total(below)))
+    place, lows = jnp.arange(keys.size, dtype=jnp.int32).reshape(keys.shape), before(low)
+    return jnp.where(low, place[first, :1] + lows, place + half - lows)
+
+
+@jit
+def _grow_leaves(rows: Array, present: Array) -> Leaves:
+    """Cut the rows into equal leaves at medians of principal directions.
+
+    Absent rows gather in the last ones.
+    """
+    count, size = _shape_for(len(rows))
+    order = nearest.block_of(nearest.numbered(present), jnp.int32(0), count * size, -1)
+    leaf = jnp.arange(count, dtype=jnp.int32)
+
+    def cut(level: Array, order: Array) -> Array:
+        # Each leaf works out its node's direction, so that all levels have the same shapes.
+        span = count >> level
+        first = leaf // span * span
+        steps = jnp.arange(_SAMPLE, dtype=jnp.int32) * (span * size // _SAMPLE)
+        sample = order[first[:, None] * size + steps]
+        directions = jax.vmap(_principal_direction)(rows[sample], sample >= 0)
+        scores = jax.vmap(matmul)(rows[order].reshape(count, size, -1), directions)
+        keys = nearest.ordinals(jnp.where(order.reshape(count, size) >= 0, scores, jnp.inf))
+        return order.at[_halved(keys, first, span * size // 2).reshape(-1)].set(order)
+
+    depth = jnp.int32(count.bit_length() - 1)
+    indices = lax.fori_loop(jnp.int32(0), depth, cut, order).reshape(count, size)
+    centres = jax.vmap(_centre)(rows[indices], indices >= 0)
+    filled = jnp.where(indices[..., None] >= 0, rows[indices], centres[:, None])
+    return Leaves(filled, indices, centres)

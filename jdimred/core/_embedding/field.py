@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdimred._numerics import hardware
+from jdimred._numerics.arithmetic import inner
 from jdimred._numerics.indexing import sum_by, take
 from jdimred._numerics.neighbours.nearest import joined
-from jdimred._numerics.products import inner
-from jdimred.core._embedding.student import freedom
+from jdimred._numerics.tuning import current
+from jdimred.core._embedding.forces import student_dof
 
 # Grid sizes whose doubles have small prime factors, and the widest spacing that is accurate.
 _SIZES = {
@@ -59,9 +59,8 @@ def _splines(field: Field, points: Array) -> tuple[Array, list[Array], list[Arra
     weights, slopes = [], []
     for t in at - cell:
         s = 1 - t
-        weights.append(
-            jnp.stack([s**3, 4 - 3 * t * t * (1 + s), 4 - 3 * s * s * (1 + t), t**3]) / 6
-        )
+        near = [4 - 3 * t * t * (1 + s), 4 - 3 * s * s * (1 + t)]
+        weights.append(jnp.stack([s**3, *near, t**3]) / 6)
         slopes.append(jnp.stack([-s * s, t * (3 * t - 4), s * (4 - 3 * s), t * t]) / 2)
     shape = field.coefficients.shape
     first = jnp.ravel_multi_index(tuple(cell.astype(jnp.int32)), shape, mode="clip")
@@ -79,7 +78,7 @@ def _spectrum(spacing: Array, size: int) -> Array:
 
     Gaussians factor by axis, so this is a small product rather than a third large transform.
     """
-    dtype, nu = spacing.dtype, freedom(len(spacing))
+    dtype, nu = spacing.dtype, student_dof(len(spacing))
     power, rates = (nu + 1) / 2, np.exp(_LOG_RATES)
     shares = 0.8 * rates**power * np.exp(-rates) / math.gamma(power)
     steps = np.fft.fftfreq(2 * size, 1 / (2 * size))
@@ -97,7 +96,7 @@ def _by_lines(transform: Callable[[Array], Array], grid: Array) -> Array:
 
     How many threads do varies from call to call, and the rounding of some lines with it.
     """
-    if not hardware.on_cpu():
+    if not current().on_host:
         return transform(grid)
     lines = grid.reshape(-1, grid.shape[-1])
     groups = jnp.pad(lines, ((0, -len(lines) % _LINES), (0, 0))).reshape(-1, _LINES, lines.shape[1])

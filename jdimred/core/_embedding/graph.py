@@ -1,4 +1,4 @@
-"""A symmetric weighted graph in arrays of fixed shape, however uneven its degrees."""
+"""Affinities between neighbours, and their symmetric graph in arrays of fixed shape."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,14 +6,73 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jdimred._numerics import hardware
-from jdimred._numerics.indexing import scrambled, sum_by, take
+from jdimred._numerics.arithmetic import reciprocal
+from jdimred._numerics.indexing import scrambled, sliced, sum_by, take, written
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.stages import Stages
+from jdimred._numerics.stages import jit, map_stage
+from jdimred._numerics.tuning import current
 
+# The rate is sought within this many doublings either way of one over the median gap.
+_OCTAVES = 32
+_HALVINGS = 22
+# As in umap-learn: a bandwidth is at least this share of the row's mean distance.
+_MIN_BANDWIDTH = 1e-3
 _LABEL = "Affinities"
+
+
+def _relative(distances: Array) -> tuple[Array, Array]:
+    """Distances in units of each row's largest, or 0 for no neighbour; and where there is one."""
+    linked = distances < jnp.inf
+    distances = jnp.where(linked, distances, 0)
+    return distances * reciprocal(jnp.max(distances, axis=1, keepdims=True)), linked
+
+
+def _rate(gaps: Array, too_wide: Callable[[Array], Array]) -> Array:
+    """The rate (n, 1) at which ``too_wide(rate * gaps)`` stops holding, by bisection."""
+
+    def halve(step: Array, octave: Array) -> Array:
+        stride = _OCTAVES * 0.5 ** (step + 1).astype(gaps.dtype)
+        return octave + jnp.where(too_wide(jnp.exp2(octave) * gaps)[:, None], stride, -stride)
+
+    # A few far neighbours must not hide the gaps between the near ones.
+    typical = jnp.exp(jnp.sum(jnp.log(jnp.where(gaps > 0, gaps, 1)), axis=1) / gaps.shape[1])
+    start = jnp.minimum(-jnp.log2(typical), 80)[:, None]
+    return jnp.exp2(lax.fori_loop(0, _HALVINGS, halve, start))
+
+
+def gaussian(distances: Array, perplexity: ArrayLike) -> Array:
+    """``p_j|i`` proportional to ``exp(-rate_i d_ij^2)``, with the entropy ``log(perplexity)``."""
+    distances, linked = _relative(distances)
+    nearest = jnp.min(jnp.where(linked, distances, 1), axis=1, keepdims=True)
+    gaps = jnp.where(linked, (distances - nearest) * (distances + nearest), 0)
+
+    def too_wide(exponents: Array) -> Array:
+        weights = jnp.exp(-exponents) * linked
+        total = jnp.sum(weights, axis=1)
+        return jnp.log(total) + jnp.sum(weights * exponents, axis=1) / total > jnp.log(perplexity)
+
+    weights = jnp.exp(-_rate(gaps, too_wide) * gaps) * linked
+    return weights * reciprocal(jnp.sum(weights, axis=1, keepdims=True))
+
+
+@jit
+def fuzzy(distances: Array) -> Array:
+    """``exp(-(d_ij - rho_i) / sigma_i)``, which sums to ``log2(k + 1)`` over k neighbours.
+
+    ``rho_i`` is the least distance above 0.
+    """
+    distances, linked = _relative(distances)
+    nearest = jnp.min(jnp.where(distances > 0, distances, 1), axis=1, keepdims=True)
+    gaps = jnp.maximum(distances - nearest, 0)
+    size = jnp.sum(linked, axis=1, dtype=gaps.dtype) + 1
+
+    def too_wide(exponents: Array) -> Array:
+        return jnp.sum(jnp.exp(-exponents) * linked, axis=1) > jnp.log2(size)
+
+    steepest = size * reciprocal(_MIN_BANDWIDTH * jnp.sum(distances, axis=1))
+    return jnp.exp(-jnp.minimum(_rate(gaps, too_wide), steepest[:, None]) * gaps) * linked
 
 
 class Graph(NamedTuple):
@@ -38,9 +97,7 @@ def _directory_block(index: Array, indices: Array, size: int) -> Array:
     return lax.sort(entries, is_stable=False)
 
 
-def _returned_block(
-    index: Array, directory: Array, indices: Array, weights: Array, size: int
-) -> Array:
+def _returned(index: Array, directory: Array, indices: Array, weights: Array, size: int) -> Array:
     count, entries = indices.shape[1], directory.reshape(-1)
     wanted = (index * size + jnp.arange(size, dtype=jnp.int32)[:, None]) * count
     starts = jnp.maximum(nearest.block_of(indices, index, size), 0) * count
@@ -49,29 +106,27 @@ def _returned_block(
         further = jnp.minimum(passed + ((1 << (count.bit_length() - 1)) >> bit), count - 1)
         return jnp.where(take(entries, starts + further) < wanted + count, further, passed)
 
-    last = lax.fori_loop(
-        jnp.int32(0), jnp.int32(count.bit_length()), narrow, jnp.zeros_like(starts)
-    )
+    last = lax.fori_loop(jnp.int32(0), jnp.int32(count.bit_length()), narrow, 0 * starts)
     column = take(entries, starts + last) - wanted
     listed = (column >= 0) & (column < count)
     return jnp.where(listed, take(weights.reshape(-1), starts + jnp.where(listed, column, 0)), -1)
 
 
-def returned(stages: Stages, indices: Array, weights: Array) -> Array:
+def returned(indices: Array, weights: Array) -> Array:
     """For each link i -> j, the weight of j -> i, or -1 if j does not list i. By binary search."""
     n_rows, count = indices.shape
     if 3 * n_rows * (count + 32) >= 1 << 31:
         raise ValueError(f"{n_rows} rows of {count} neighbours are more links than can be indexed.")
-    size = min(max(nearest.block_rows() * 64 // count, 1), n_rows)
+    size = min(max(current().neighbour_queries * 64 // count, 1), n_rows)
     blocks = -(-n_rows // size)
-    directory = stages.map(_LABEL, _directory_block, blocks, indices, size=size)
-    found = stages.map(_LABEL, _returned_block, blocks, directory, indices, weights, size=size)
+    directory = map_stage(_LABEL, _directory_block, blocks, indices, size=size)
+    found = map_stage(_LABEL, _returned, blocks, directory, indices, weights, size=size)
     return nearest.joined(found, n_rows)
 
 
 def _arrivals(targets: Array, n_rows: int) -> Array:
     """How many earlier links have the same target. Those to ``n_rows`` do not count."""
-    if hardware.on_cpu():
+    if current().is_sequential:
         # A row has no target twice, so a running count takes the place of a slow sort.
         def count(seen: Array, row: Array) -> tuple[Array, Array]:
             seen = seen.at[row].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
@@ -85,7 +140,7 @@ def _arrivals(targets: Array, n_rows: int) -> Array:
 
 
 def _block_size(n_segments: int, width: int) -> int:
-    return min(n_segments, (1 << 13 if hardware.on_cpu() else 1 << 24) // width)
+    return min(n_segments, current().edges_at_once // width)
 
 
 def join(indices: Array, weights: Array, mutual: Array) -> Graph:
@@ -127,10 +182,7 @@ def by_segment(graph: Graph, values: Array, term: Callable[[Array, Array, Array]
     size = _block_size(*graph.tails.shape)
 
     def block(index: Array | int) -> Array:
-        heads, tails, weights = (
-            lax.dynamic_slice_in_dim(part, index * size, size, allow_negative_indices=False)
-            for part in graph[:3]
-        )
+        heads, tails, weights = sliced(graph[:3], index * size, size)
         # Fused with a gather, the arithmetic would not be vectorised.
         here, there = lax.optimization_barrier((take(values, heads), take(values, tails)))
         return term(here, there, weights)
@@ -140,9 +192,7 @@ def by_segment(graph: Graph, values: Array, term: Callable[[Array, Array, Array]
     like = jax.eval_shape(block, 0)
 
     def write(index: Array, out: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(
-            out, block(index), index * size, 0, allow_negative_indices=False
-        )
+        return written(out, index * size, block(index))
 
     out = jnp.zeros((len(graph.heads), *like.shape[1:]), like.dtype)
     return lax.fori_loop(jnp.int32(0), -(-graph.used // size), write, out)

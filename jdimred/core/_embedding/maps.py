@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jdimred._numerics.models import Status, flag, location, model, static, unless_fatal
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred._numerics.tables.rows import as_table
-from jdimred.core._embedding import descent, pairs
+from jdimred._numerics.table import as_rows
+from jdimred._numerics.tuning import current
+from jdimred.core._embedding import forces
+from jdimred.core._embedding.forces import squared_distances
 from jdimred.core._embedding.space import Space
-from jdimred.core._model import location, model, static
 from jdimred.core.neighbours import Neighbours
 
 _PLACING_STEPS = 60
@@ -29,7 +30,7 @@ class Map:
 
     embedding: Array
     origin: Array = location()
-    twins: Array
+    duplicate_of: Array
     space: Space
     status: Array
     n_components: int = static()
@@ -53,9 +54,11 @@ def fields(points: Array, found: Neighbours, valid_settings: ArrayLike) -> dict[
     status = unless_fatal(status, flag(~jnp.isfinite(points), Status.BAD_SETTING))
     points = _reined_in(points, found)
     return {
-        "embedding": jnp.where(found.twins[:, None] < 0, jnp.nan, points[found.twins]),
+        "embedding": jnp.where(
+            found.duplicate_of[:, None] < 0, jnp.nan, points[found.duplicate_of]
+        ),
         "origin": jnp.zeros(found.space.n_features, points.dtype),
-        "twins": found.twins,
+        "duplicate_of": found.duplicate_of,
         "space": found.space,
         "status": status,
         "n_components": points.shape[1],
@@ -64,7 +67,7 @@ def fields(points: Array, found: Neighbours, valid_settings: ArrayLike) -> dict[
 
 def known_points(fitted: Map) -> Array:
     """The embedding, with the masked rows at the origin."""
-    return jnp.where(fitted.twins[:, None] < 0, 0, fitted.embedding)
+    return jnp.where(fitted.duplicate_of[:, None] < 0, 0, fitted.embedding)
 
 
 def place(
@@ -72,29 +75,29 @@ def place(
     x: ArrayLike,
     n_neighbors: int,
     weigh: Callable[[Array], Array],
-    forces: Callable[[Array, Array, Array, Array], Array],
+    pushes: Callable[[Array, Array, Array, Array], Array],
     rate: ArrayLike,
 ) -> Array:
     """The position (m, c) of each row of ``x``, which depends on no other row.
 
     ``weigh(distances)`` gives the weights of a row's neighbours, and
-    ``forces(step, points, anchors, weights)`` what moves it among their positions.
+    ``pushes(step, points, anchors, weights)`` what moves it among their positions.
     """
-    x, space, known = as_table(x, fitted.space.n_features), fitted.space, known_points(fitted)
+    x, space, known = as_rows(x, fitted.space.n_features), fitted.space, known_points(fitted)
     low, high = jnp.min(known, axis=0), jnp.max(known, axis=0)
 
     def block(index: Array) -> Array:
-        rows = nearest.block_of(x, index, nearest.block_rows()) - fitted.origin
+        rows = nearest.block_of(x, index, current().neighbour_queries) - fitted.origin
         indices, distances = space.nearest_to(rows, min(n_neighbors, len(known)))
         anchors, weights = known[indices], weigh(distances)
         weights /= jnp.sum(weights, axis=1, keepdims=True)
 
-        def step(at: Array, motion: descent.Motion) -> descent.Motion:
-            pushed = forces(at, motion.points, anchors, weights)
-            motion = descent.with_adam(motion, pushed, at, _PLACING_STEPS, rate)
+        def step(at: Array, motion: forces.Motion) -> forces.Motion:
+            pushed = pushes(at, motion.points, anchors, weights)
+            motion = forces.with_adam(motion, pushed, at, _PLACING_STEPS, rate)
             return motion._replace(points=jnp.clip(motion.points, low, high))
 
-        start = descent.at_rest(_medoid(anchors, weights))
+        start = forces.at_rest(_medoid(anchors, weights))
         points = lax.fori_loop(jnp.int32(0), jnp.int32(_PLACING_STEPS), step, start).points
         closest = _chosen(anchors, jnp.argmin(distances, axis=1))
         points = jnp.where(jnp.min(distances, axis=1, keepdims=True) == 0, closest, points)
@@ -104,7 +107,7 @@ def place(
         usable = jnp.all(space.allows(rows), axis=1, keepdims=True)
         return jnp.where(usable, points, jnp.nan)
 
-    blocks = jnp.arange(-(-len(x) // nearest.block_rows()), dtype=jnp.int32)
+    blocks = jnp.arange(-(-len(x) // current().neighbour_queries), dtype=jnp.int32)
     return nearest.joined(lax.map(block, blocks), len(x))
 
 
@@ -116,7 +119,7 @@ def _medoid(anchors: Array, weights: Array) -> Array:
     """The anchor amid most weight. Their mean could lie in the void between two clusters."""
 
     def cost(candidates: Array) -> Array:
-        return jnp.sum(weights * jnp.log1p(pairs.squares(candidates, anchors)), axis=1)
+        return jnp.sum(weights * jnp.log1p(squared_distances(candidates, anchors)), axis=1)
 
     costs = jnp.where(weights > 0, jax.vmap(cost, 1, 1)(anchors), jnp.inf)
     return _chosen(anchors, jnp.argmin(costs, axis=1))

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jdimred._numerics import arithmetic
+from jdimred._numerics.arithmetic import eps, matmul, reciprocal, safe_sqrt, squared_lengths
+from jdimred._numerics.models import model, static
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.neighbours.nearest import Nearest
-from jdimred._numerics.products import matmul, namespace, squared_lengths
-from jdimred._numerics.scales import eps, power_of_two, reciprocal, root
-from jdimred._numerics.tables.rows import working_dtype
-from jdimred.core._model import model, static
+from jdimred._numerics.table import working_dtype
 
 METRICS = ("euclidean", "cosine", "precomputed")
 _ROUNDING = 1e-5
@@ -28,7 +28,7 @@ def as_real(x: Array) -> Array:
 def _unit(x: Array, axis: int | None = None) -> Array:
     """A power of two near the largest cell. Its reciprocal is a normal number too."""
     largest = jnp.max(jnp.abs(x), axis=axis, keepdims=axis is not None)
-    return power_of_two(jnp.minimum(largest, 1 / jnp.finfo(x.dtype).tiny))
+    return arithmetic.power_of_two(jnp.minimum(largest, 1 / jnp.finfo(x.dtype).tiny))
 
 
 def _directions(x: Array) -> Array:
@@ -49,9 +49,8 @@ def scaled(x: Array, metric: str) -> tuple[Array, Array]:
 
 def without_rounding(distances: Array) -> Array:
     """Given distances (m, n), with 0 for those that are negative only by float32's rounding."""
-    xp = namespace(distances)
-    largest = xp.max(xp.where(distances < xp.inf, distances, 0), axis=-1, keepdims=True)
-    return xp.where((distances < 0) & (distances >= -_ROUNDING * largest), 0, distances)
+    largest = jnp.max(jnp.where(distances < jnp.inf, distances, 0), axis=-1, keepdims=True)
+    return jnp.where((distances < 0) & (distances >= -_ROUNDING * largest), 0, distances)
 
 
 def least(distances: Array, count: int) -> Nearest:
@@ -112,10 +111,9 @@ class Space:
         count = jnp.sum(self.present, dtype=self.rows.dtype)
         shares = self.present / jnp.maximum(count, 1)
         mean = matmul(shares, self.rows)
-        squares = squared_lengths(queries - mean) + matmul(
-            shares, squared_lengths(self.rows - mean)
-        )
-        return root(squares * count * reciprocal(count - own))
+        variance = matmul(shares, squared_lengths(self.rows - mean))
+        squares = squared_lengths(queries - mean) + variance
+        return safe_sqrt(squares * count * reciprocal(count - own))
 
     def nearest_to(self, x: Array, count: int) -> Nearest:
         """The exact neighbours of a block of new rows, as far as they are `related`."""

@@ -1,21 +1,20 @@
 """Where the points stand before the descent."""
 
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jdimred._numerics import eigen
+from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt
 from jdimred._numerics.indexing import scrambled, sum_by, take
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.products import inner, matmul
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.stages import Stages
+from jdimred._numerics.stages import jit
 from jdimred.core import pca
 from jdimred.core._embedding import graph as graphs
-from jdimred.core._embedding.descent import Motion, at_rest
+from jdimred.core._embedding.forces import Motion, at_rest
 from jdimred.core._embedding.graph import Graph
 from jdimred.core._embedding.space import Space
 
@@ -48,19 +47,19 @@ def centred(points: Array, present: Array) -> Array:
 
 def _standard(points: Array, present: Array) -> Array:
     points = centred(points, present)
-    return points * root(jnp.sum(present, dtype=points.dtype) * reciprocal(_first_squares(points)))
+    count = jnp.sum(present, dtype=points.dtype)
+    return points * safe_sqrt(count * reciprocal(_first_squares(points)))
 
 
 def _tamed(points: Array, present: Array, each_axis: bool) -> Array:
     """Of about unit spread in the bulk, and within 3 of its middle.
 
-    A wild row or a small island takes up a whole axis, and would leave the others a dot.
+    An outlier or a small island takes up a whole axis, and would leave the others a dot.
     """
     sample = jnp.sort(points[nearest.chosen(present, 101)], axis=0)
-    spreads = (sample[95] - sample[5]) / 3
-    scaled = (points - (sample[95] + sample[5]) / 2) * reciprocal(
-        spreads if each_axis else jnp.max(spreads)
-    )
+    extents = (sample[95] - sample[5]) / 3
+    extents = extents if each_axis else jnp.max(extents)
+    scaled = (points - (sample[95] + sample[5]) / 2) * reciprocal(extents)
     return centred(jnp.clip(scaled, -3, 3), present)
 
 
@@ -74,6 +73,7 @@ def _noise(space: Space, key: Array | None, n_components: int) -> Array:
     return _standard((bits >> 8).astype(space.rows.dtype), space.present)
 
 
+@jit
 def _principal(space: Space, n_components: int) -> Array:
     count = min(n_components, *space.rows.shape)
     if not count:
@@ -110,7 +110,7 @@ def _groups(graph: Graph, count: int) -> Array:
 
 def _slowest(walk: Array, hints: Array, count: int) -> Array:
     """The leading eigenvectors (count, m) of a walk; among equals, those near ``hints``."""
-    hints *= reciprocal(root(_first_squares(hints)))
+    hints *= reciprocal(safe_sqrt(_first_squares(hints)))
     return eigen.all_eigenpairs(walk + _TIE_BREAK * matmul(hints, hints.T)).vectors[:count]
 
 
@@ -119,7 +119,7 @@ def _rough_modes(graph: Graph, groups: Array, guide: Array, n_groups: int, count
     cells = take(groups, graph.heads)[:, None] * (n_groups + 1) + take(groups, graph.tails)
     between = sum_by(cells, graph.weights, (n_groups + 1) ** 2).reshape(n_groups + 1, -1)[1:, 1:]
     masses = jnp.sum(between, axis=1)
-    norm, constant = reciprocal(root(masses)), root(masses * reciprocal(jnp.sum(masses)))
+    norm, constant = reciprocal(safe_sqrt(masses)), safe_sqrt(masses * reciprocal(jnp.sum(masses)))
     hints = sum_by(groups, guide * graph.degrees[:, None], n_groups + 1)[1:] * norm[:, None]
     hints -= constant[:, None] * matmul(constant, hints)
     # The constant mode and the empty groups are sent below all the others, and then to zero.
@@ -129,6 +129,7 @@ def _rough_modes(graph: Graph, groups: Array, guide: Array, n_groups: int, count
     return take(jnp.pad(modes.T, ((1, 0), (0, 0))), groups)
 
 
+@jit
 def _spectral(graph: Graph, guide: Array, present: Array) -> Array:
     """The slowest modes of a random walk on the graph (Belkin and Niyogi, 2003), in two levels.
 
@@ -153,7 +154,7 @@ def _spectral(graph: Graph, guide: Array, present: Array) -> Array:
     modes, images = lax.fori_loop(0, _SMOOTHING_STEPS, smooth, (rough, rough))
     weighted = (modes * graph.degrees[:, None]).T
     sizes, axes = eigen.all_eigenpairs(matmul(weighted, modes))
-    basis = axes * jnp.where(sizes > 1e-3 * sizes[0], reciprocal(root(sizes)), 0)[:, None]
+    basis = axes * jnp.where(sizes > 1e-3 * sizes[0], reciprocal(safe_sqrt(sizes)), 0)[:, None]
     weighted = matmul(basis, weighted)
     # The shift puts the slowest real mode above the directions that were dropped.
     walk = inner(matmul(weighted, images + 2 * modes), basis)
@@ -163,14 +164,14 @@ def _spectral(graph: Graph, guide: Array, present: Array) -> Array:
     return jnp.where(groups[:, None] > 0, points, guide)
 
 
-def _jittered(
-    points: Array | None, space: Space, key: Array | None, n_components: int, spread: ArrayLike
-) -> Motion:
+@jit
+def _jittered(points: Any, space: Space, key: Any, n_components: int, extent: Any) -> Motion:
     noise = _noise(space, key, n_components)
     points = noise if points is None else points + _JITTER * noise
-    return at_rest(jnp.asarray(spread, noise.dtype) * points)
+    return at_rest(jnp.asarray(extent, noise.dtype) * points)
 
 
+@jit
 def _given(points: Array, space: Space, n_components: int) -> Motion:
     shape = (len(space.rows), n_components)
     if points.shape != shape:
@@ -179,14 +180,7 @@ def _given(points: Array, space: Space, n_components: int) -> Motion:
 
 
 def choose(
-    stages: Stages,
-    name: str,
-    given: Array | None,
-    space: Space,
-    graph: Graph,
-    key: Array | None,
-    n_components: int,
-    spread: ArrayLike,
+    name: str, given: Any, space: Space, graph: Graph, key: Any, n_components: int, extent: Any
 ) -> Motion:
     """The ``given`` points, or else the start called ``name``, of about this spread.
 
@@ -195,10 +189,10 @@ def choose(
     if name not in STARTS:
         raise ValueError(f"init must be one of {STARTS}, got {name!r}.")
     if given is not None:
-        return stages.call(_given, given, space, n_components=n_components)
+        return _given(given, space, n_components=n_components)
     points = None
     if name != "random":
-        points = stages.call(_principal, space, n_components=n_components)
+        points = _principal(space, n_components=n_components)
     if name == "spectral" or (name == "pca" and space.metric == "precomputed"):
-        points = stages.call(_spectral, graph, points, space.present)
-    return stages.call(_jittered, points, space, key, n_components=n_components, spread=spread)
+        points = _spectral(graph, points, space.present)
+    return _jittered(points, space, key, n_components=n_components, extent=extent)

@@ -1,43 +1,43 @@
 """A kernel on the training rows: on all pairs of them, or between them and landmarks."""
 
-from functools import partial
+import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jdimred._numerics.linear import cholesky
-from jdimred._numerics.products import inner, matmul, squared_lengths
-from jdimred._numerics.sampling import capped
-from jdimred._numerics.scales import eps
-from jdimred._numerics.status import Status, flag
-from jdimred._numerics.tables.direct import DirectRows
-from jdimred._numerics.tables.rows import Rows, Tile, blank
-from jdimred.core import moments
-from jdimred.core._solvers.kernels import MANY_COLUMNS, Kernel
+from jdimred._numerics import linalg
+from jdimred._numerics.arithmetic import eps, inner, matmul, squared_lengths
+from jdimred._numerics.indexing import capped
+from jdimred._numerics.models import Status, flag
+from jdimred._numerics.moments import Tile, blank, class_centres, from_sums, full_term
+from jdimred._numerics.stages import jit
+from jdimred._numerics.table import Table
+from jdimred.core._solvers.kernels import FAR, Kernel, Plan
 from jdimred.core.moments import Moments
 
+# From here on a kernel's time is in the product, not in what is done to each value.
+_MANY_COLUMNS = 256
+Panels = list[Array]
 
-def own_basis(kernel: Kernel, origin: Array, rows: Rows) -> tuple[Tile, Array | None]:
+
+def own_basis(plan: Plan, table: Table) -> tuple[Tile, Array | None]:
     """The tile for `panels`, and the prepared rows if they need not go through it.
 
-    If `Rows` form the products of the prepared rows quicker, the tile holds those instead.
+    If `Table` form the products of the prepared rows quicker, the tile holds those instead.
     """
-    if not (isinstance(rows, DirectRows) and kernel.is_named and rows.n_features >= MANY_COLUMNS):
-        return rows.as_tile(), None
-    kernel, origin = jax.device_get((kernel, origin))
-    basis, products = rows.mapped_with_gram(partial(kernel.prepare, origin=origin))
-    if kernel.has_far_rows(basis):
-        return rows.as_tile(), None
-    return Tile(products, rows.weights, rows.labels), basis
+    limit = FAR / 2 if plan.kernel.form == "rbf" else math.inf
+    suits = plan.kernel.is_named and table.n_features >= _MANY_COLUMNS
+    found = table.with_gram(plan.origin, plan.kernel.gamma, limit) if suits else None
+    if found is None:
+        return table.as_tile(), None
+    return Tile(found[1], table.weights, table.labels), found[0]
 
 
-def panels(
-    kernel: Kernel, origin: Array, tile: Tile, of_products: bool
-) -> tuple[Array, list[Array], Array]:
+def panels(plan: Plan, tile: Tile, of_products: bool) -> tuple[Array, list[Array], Array]:
     """The prepared rows, the lower panels of their kernel matrix, and its status."""
-    x, present, columns = tile.x, tile.weights != 0, cholesky.panel_spans(len(tile.x))
+    kernel, origin = plan[:2]
+    x, present, columns = tile.x, tile.weights != 0, linalg.panel_spans(len(tile.x))
     if of_products:
         own = jnp.diagonal(x)
         lower = [kernel.of_products(x[s.start :, s], own[s.start :], own[s]) for s in columns]
@@ -52,9 +52,7 @@ def panels(
     return basis, *_exact_diagonal(kernel, squared_lengths(basis), lower)
 
 
-def _exact_diagonal(
-    kernel: Kernel, lengths: Array, lower: list[Array]
-) -> tuple[list[Array], Array]:
+def _exact_diagonal(kernel: Kernel, lengths: Array, lower: Panels) -> tuple[Panels, Array]:
     """The panels without rounding on their diagonal, and the flag of much rounding elsewhere."""
     if kernel.form == "rbf":
         lower = [jnp.where(jnp.eye(len(p), p.shape[1], dtype=bool), 1, p) for p in lower]
@@ -66,36 +64,32 @@ def from_panels(lower: list[Array]) -> Array:
     if len(lower) == 1:
         return lower[0]
     size = len(lower[0])
-    matrix = jnp.concatenate(
-        [jnp.pad(panel, ((size - len(panel), 0), (0, 0))) for panel in lower], 1
-    )
+    matrix = jnp.hstack([jnp.pad(panel, ((size - len(panel), 0), (0, 0))) for panel in lower])
     return jnp.where(jnp.tri(size, dtype=bool), matrix, matrix.T)
 
 
 def panels_times(lower: list[Array], rows: Array) -> Array:
     """``rows @ K`` for the symmetric K whose lower panels these are."""
     product = jnp.zeros_like(rows)
-    for span, panel in zip(cholesky.panel_spans(rows.shape[1]), lower, strict=True):
+    for span, panel in zip(linalg.panel_spans(rows.shape[1]), lower, strict=True):
         mirrored = inner(rows[:, span], panel)[:, span.stop - span.start :]
         product = product.at[:, span].add(matmul(rows[:, span.start :], panel))
         product = product.at[:, span.stop :].add(mirrored)
     return product
 
 
-@jax.jit
-def _survey(
-    kernel: Kernel, origin: Array, landmarks: Array, labels: Array, pivots: Array
-) -> tuple[Array, Array, Array, Array, Array]:
+@jit
+def _survey(plan: Plan, landmarks: Array, labels: Array, pivots: Array) -> tuple[Array, ...]:
     """The basis, its own kernel, and class centres and units of the features, read from it.
 
     The landmarks are a fair sample, so the kernel of all rows is evaluated only once.
     """
+    kernel, origin = plan[:2]
     basis = kernel.prepare(landmarks, origin)
     own = kernel(basis, basis)
     pivots = kernel(kernel.prepare(pivots, origin), basis)
-    centres, unit = moments.locate_by_sample(own, labels, pivots)
-    far = kernel.precision_flag(squared_lengths(basis))
-    return basis, own, centres, unit, far
+    centres, unit = class_centres(own, labels, pivots)
+    return basis, own, centres, unit, plan.status | kernel.precision_flag(squared_lengths(basis))
 
 
 def _features(kernel: Kernel, origin: Array, basis: Array, x: Array, weights: Array) -> Array:
@@ -104,28 +98,19 @@ def _features(kernel: Kernel, origin: Array, basis: Array, x: Array, weights: Ar
 
 
 def _feature_term(features: Partial, centres: Array, unit: Array, tile: Tile) -> object:
-    return moments.full_term(centres, unit, tile._replace(x=features(tile.x, tile.weights)))
-
-
-def draw_landmarks(rows: Rows, count: int, key: Array | None) -> tuple[Array, Array]:
-    """Rows and their labels, drawn by weight. A heavy row is drawn once, like any other."""
-    return rows.sample(count, key, capped(rows.weights, count))
+    return full_term(centres, unit, tile._replace(x=features(tile.x, tile.weights)))
 
 
 def summarise(
-    kernel: Kernel,
-    origin: Array,
-    rows: Rows,
-    landmarks: tuple[Array, Array],
-    first: Array,
-    counts: Array,
-    status: Array,
+    plan: Plan, table: Table, n_landmarks: int, key: Array | None, first: Array, counts: Array
 ) -> tuple[Array, Array, Moments]:
     """The prepared landmarks, their own kernel, and the moments of the rows' kernel with them.
 
-    ``first`` and ``counts`` are each class's first row and total weight.
+    Landmarks are drawn by weight, but a heavy row only once. ``first`` and ``counts`` are each
+    class's first row and total weight.
     """
-    basis, own, centres, unit, far = _survey(kernel, origin, *landmarks, rows.take(first))
-    values = Partial(_features, kernel, origin, basis)
-    sums = rows.sum(Partial(_feature_term, values, centres, unit), width=basis.shape[0])
-    return basis, own, moments.from_sums(counts, centres, unit, sums, status | far, rows.data_eps)
+    landmarks = table.sample(n_landmarks, key, capped(table.weights, n_landmarks))
+    basis, own, centres, unit, status = _survey(plan, *landmarks, table.take(first))
+    values = Partial(_features, plan.kernel, plan.origin, basis)
+    sums = table.sum(Partial(_feature_term, values, centres, unit), width=basis.shape[0])
+    return basis, own, from_sums(counts, centres, unit, sums, status, table.data_eps)

@@ -1,20 +1,20 @@
 """The variance that sets the default width of an RBF kernel.
 
-It is the total variance, unless that is nearly all due to rows far from the others: wild cells,
+It is the total variance, unless that is nearly all due to rows far from the others: outliers,
 or groups far apart. Then it is the variance within groups. A group is the rows within some radius
 of a leader, and the radius is the least that leaves a void around each.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jdimred._numerics.products import matmul, squared_lengths
-from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.tables.rows import Rows, Tile
+from jdimred._numerics.arithmetic import matmul, reciprocal, squared_lengths
+from jdimred._numerics.moments import Tile
+from jdimred._numerics.stages import jit, while_loop
+from jdimred._numerics.table import Table
 
 _LEADERS = 64
 _COMPARED = 8
@@ -41,7 +41,7 @@ def _level(squares: Array) -> Array:
     return jnp.exp2(2 * jnp.ceil(jnp.log2(squares) / 2))
 
 
-@jax.jit
+@jit
 def _start(leaders: Array, total: Array) -> _Search:
     """Begin below the distances between near rows. If none are near, there is nothing to find."""
 
@@ -67,7 +67,7 @@ def _group_sums(leaders: Array, squared_radius: Array, counts: Array, tile: Tile
     return lax.scan(gather, tile.weights != 0, leaders)[1]
 
 
-@jax.jit
+@jit
 def _advance(search: _Search, sums: tuple[Array, ...], counts: Array) -> _Search:
     weights, shares, steps, squares = sums
     large = weights >= _MIN_GROUP * jnp.sum(counts)
@@ -76,27 +76,22 @@ def _advance(search: _Search, sums: tuple[Array, ...], counts: Array) -> _Search
     covers = jnp.sum(large * shares) >= _MIN_COVER * jnp.sum(counts > 0, dtype=shares.dtype)
     found = covers & (within > 0) & (_VOID * within <= search.squared_radius)
     wider = jnp.maximum(4 * search.squared_radius, _level(_VOID * jnp.maximum(within, 0)))
-    return _Search(
-        wider,
-        jnp.where(found & (_DOMINANCE * within < search.variance), within, search.variance),
-        ~found & (wider < 16 * search.variance) & (search.passes < _MAX_PASSES),
-        search.passes + 1,
-    )
+    variance = jnp.where(found & (_DOMINANCE * within < search.variance), within, search.variance)
+    goes_on = ~found & (wider < 16 * search.variance) & (search.passes < _MAX_PASSES)
+    return _Search(wider, variance, goes_on, search.passes + 1)
 
 
-def ordinary_variance(rows: Rows, counts: Array, total: Array) -> Array:
+def ordinary_variance(table: Table, counts: Array, total: Array) -> Array:
     """``total``, or the variance within groups. ``counts`` is the weight of each class.
 
     A sample gives the leaders and the first radius. Every sum is over all rows.
     """
-    fixed = total
-    if rows.is_traced:
-        rows, counts, fixed = lax.stop_gradient((rows, counts, total))
-    leaders = rows.glance(_LEADERS)[0]
+    table, (counts, fixed) = table.without_gradient(), lax.stop_gradient((counts, total))
+    leaders = table.sample_rows(_LEADERS)[0]
 
     def widen(search: _Search) -> _Search:
-        sums = rows.sum(Partial(_group_sums, leaders, search.squared_radius, counts))
+        sums = table.sum(Partial(_group_sums, leaders, search.squared_radius, counts))
         return _advance(search, sums, counts)
 
-    found = rows.loop(lambda search: search.goes_on, widen, _start(leaders, fixed)).variance
+    found = while_loop(lambda search: search.goes_on, widen, _start(leaders, fixed)).variance
     return jnp.where(found < fixed, found, total)

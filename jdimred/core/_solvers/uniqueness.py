@@ -6,25 +6,22 @@ References: Joreskog, Psychometrika 32 (1967); Jennrich and Robinson, Psychometr
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
 
-from jdimred._numerics import descent, eigen
+from jdimred._numerics import arithmetic, descent, eigen, linalg
+from jdimred._numerics.arithmetic import eps, gram, inner, matmul, reciprocal, safe_sqrt
 from jdimred._numerics.eigen import Eigenpairs
-from jdimred._numerics.linear import cholesky, lapack
-from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
-from jdimred._numerics.products import gram, inner, matmul, with_diagonal
-from jdimred._numerics.scales import eps, reciprocal, root
+from jdimred._numerics.krylov import krylov_block_size, krylov_eigenpairs
+from jdimred._numerics.linalg import conjugate_gradients
 from jdimred.core._solvers.within_class import times
 
-LEAST_UNIQUENESS = 0.005
-MOST_COLUMNS_FOR_NEWTON = 128
-_LOWER_BOUND = math.log(LEAST_UNIQUENESS)
+MIN_UNIQUENESS = 0.005
+MAX_COLUMNS_FOR_NEWTON = 128
+_LOWER_BOUND = math.log(MIN_UNIQUENESS)
 _LONGEST_STEP = 2.0
 
 
@@ -58,7 +55,7 @@ class Profile(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return self.size <= MOST_COLUMNS_FOR_NEWTON
+        return self.size <= MAX_COLUMNS_FOR_NEWTON
 
     @property
     def _most_for_gram(self) -> int:
@@ -80,16 +77,15 @@ class Profile(NamedTuple):
         if self.likelihood and self.n_factors < len(self.correlations) <= self._most_for_gram:
             scaled = self.correlations * norm
             values, left = eigen.leading_eigenpairs(gram(scaled), self.n_factors)
-            return Eigenpairs(values, matmul(left * reciprocal(root(values))[:, None], scaled))
+            return Eigenpairs(values, matmul(left * reciprocal(safe_sqrt(values))[:, None], scaled))
         operator = Partial(_scaled_times, self.correlations, norm, lift)
-        guess = jnp.pad(
-            guess, ((0, eigen.krylov_block_size(self.n_factors) - self.n_factors), (0, 0))
-        )
-        return eigen.krylov_eigenpairs(operator, guess, self.n_factors, eps(psi.dtype) ** 0.6)[0]
+        guess = jnp.pad(guess, ((0, krylov_block_size(self.n_factors) - self.n_factors), (0, 0)))
+        return krylov_eigenpairs(operator, guess, self.n_factors, eps(psi.dtype) ** 0.6)[0]
 
     def loadings(self, psi: Array, pairs: Eigenpairs) -> Array:
         values, vectors = pairs.first(self.n_factors)
-        return vectors.T * root(values - 1) * (jnp.sqrt(psi)[:, None] if self.likelihood else 1)
+        scale = jnp.sqrt(psi)[:, None] if self.likelihood else 1
+        return vectors.T * safe_sqrt(values - 1) * scale
 
     def misfit(self, psi: Array, pairs: Eigenpairs) -> tuple[Array, Array, Array]:
         """The objective less a constant, its rounding error, and its gradient."""
@@ -127,12 +123,12 @@ class Profile(NamedTuple):
             fisher = outside**2 * psi * psi[:, None]
             hessian = fisher + hessian * psi * psi[:, None] + jnp.diag(gradient)
 
-        norm = free * reciprocal(root(jnp.diagonal(fisher)))
+        norm = free * reciprocal(safe_sqrt(jnp.diagonal(fisher)))
 
         def solved(matrix: Array, damping: float) -> Array:
             matrix = matrix * norm * norm[:, None]
-            matrix = with_diagonal(matrix, jnp.diagonal(matrix) + (norm == 0) + damping)
-            return lapack.solve(matrix, (gradient * norm)[None])[0] * norm
+            matrix = arithmetic.with_diagonal(matrix, jnp.diagonal(matrix) + (norm == 0) + damping)
+            return linalg.solve(matrix, (gradient * norm)[None])[0] * norm
 
         # Damping keeps the step finite along directions that the model does not identify.
         newton, scoring = solved(hessian, eps(psi.dtype) ** 0.5), solved(fisher, 1e-3)
@@ -147,9 +143,8 @@ class Profile(NamedTuple):
         def information(block: Array) -> Array:
             row = block[0] * norm
             overlap = jnp.sum(matmul(inner(vectors * row, vectors), vectors) * vectors, axis=0)
-            return ((1 - 2 * leverage) * row + overlap) * norm + jnp.where(
-                free, 1e-3 * block, block
-            )
+            damping = jnp.where(free, 1e-3 * block, block)
+            return ((1 - 2 * leverage) * row + overlap) * norm + damping
 
         chain = norm if self.likelihood else norm / psi
         return conjugate_gradients(information, (gradient * chain)[None])[0] * chain
@@ -159,25 +154,23 @@ class Profile(NamedTuple):
         pairs = self.spectrum(psi, previous.vectors)
         value, noise, gradient = self.misfit(psi, pairs)
         free = ((position > _LOWER_BOUND) | (gradient < 0)) & ((position < 0) | (gradient > 0))
-        step = (self.newton_step if self.is_small else self.scoring_step)(
-            psi, pairs, gradient, free
-        )
+        rule = self.newton_step if self.is_small else self.scoring_step
+        step = rule(psi, pairs, gradient, free)
         step = step / jnp.maximum(jnp.max(jnp.abs(step)) / _LONGEST_STEP, 1)
         distance = jnp.max(jnp.abs(jnp.exp(_within_bounds(position - step)) - psi))
         # Along directions that the model does not identify, rounding alone makes a long step.
         flat = max(4 * self.n_factors * eps(psi.dtype), 1e-10)
         settled = jnp.all(jnp.abs(gradient * free) * psi <= flat)
         distance = jnp.where(settled, 0, distance)
-        return descent.Point(
-            value, gradient * free, step, distance, noise, pairs.first(self.n_factors)
-        )
+        leading = pairs.first(self.n_factors)
+        return descent.Point(value, gradient * free, step, distance, noise, leading)
 
     def start(self) -> Array:
         """R's start, which needs the inverse and so is kept for few columns."""
         dtype = self.correlations.dtype
         if not self.is_small:
             return jnp.full(self.size, math.log(0.5), dtype)
-        inverse = cholesky.solve_semidefinite(self.correlations, jnp.eye(self.size, dtype=dtype))[0]
+        inverse = linalg.solve_semidefinite(self.correlations, jnp.eye(self.size, dtype=dtype))[0]
         psi = (1 - self.n_factors / (2 * self.size)) / jnp.diagonal(inverse)
         return _within_bounds(jnp.log(jnp.where(psi > 0, psi, 0.5)))
 
@@ -186,12 +179,7 @@ def _within_bounds(position: Array) -> Array:
     return jnp.clip(position, _LOWER_BOUND, 0)
 
 
-def solve(
-    profile: Profile,
-    optimizer: optax.GradientTransformation | None,
-    tol: ArrayLike | None,
-    max_iter: int | None,
-) -> Solution:
+def solve(profile: Profile, optimizer: Any, tol: Any, max_iter: int | None) -> Solution:
     """Descend until the next step would move no uniqueness by more than ``tol``."""
     dtype = profile.correlations.dtype
     # Few optimisers but Newton's can close in on a minimum to the last digits.
@@ -199,32 +187,23 @@ def solve(
     tolerance = lax.stop_gradient(jnp.asarray(default if tol is None else tol, dtype))
     fixed = profile._replace(correlations=lax.stop_gradient(profile.correlations))
     nothing = jnp.zeros((profile.n_factors, profile.size), dtype)
-    position, point, n_iter = descent.descend(
-        fixed.evaluate,
-        _within_bounds,
-        fixed.start(),
-        Eigenpairs(nothing[:, 0], nothing),
-        descent.guarded_steps() if optimizer is None else optimizer,
-        tolerance,
-        max_iter or (300 if optimizer is None else 10_000),
-    )
+    max_iter = max_iter or (300 if optimizer is None else 10_000)
+    rule = descent.guarded_steps() if optimizer is None else optimizer
+    problem = (fixed.evaluate, _within_bounds, fixed.start(), Eigenpairs(nothing[:, 0], nothing))
+    position, point, n_iter = descent.descend(*problem, rule, tolerance, max_iter)
     heywood = position <= _LOWER_BOUND
 
     def gradient(correlations: Array, pairs: Eigenpairs, found: Array, trial: Array) -> Array:
         """Zero at the solution. A uniqueness at a bound is held there."""
-        moved, free = (
-            profile._replace(correlations=correlations),
-            (found > _LOWER_BOUND) & (found < 0),
-        )
+        moved = profile._replace(correlations=correlations)
+        free = (found > _LOWER_BOUND) & (found < 0)
         psi = jnp.exp(jnp.where(free, trial, found))
-        return jnp.where(
-            free, moved.misfit(psi, moved.differentiable(psi, pairs))[2], trial - found
-        )
+        slope = moved.misfit(psi, moved.differentiable(psi, pairs))[2]
+        return jnp.where(free, slope, trial - found)
 
     stationarity = Partial(gradient, profile.correlations, point.extra, position)
-    psi = jnp.where(
-        heywood, LEAST_UNIQUENESS, jnp.exp(descent.differentiable(stationarity, position))
-    )
+    position = descent.differentiable(stationarity, position)
+    psi = jnp.where(heywood, MIN_UNIQUENESS, jnp.exp(position))
     loadings = profile.loadings(psi, profile.differentiable(psi, point.extra))
     tied = eigen.tie_flag(jnp.where(point.extra.values > 1, point.extra.values, 0))
     return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance, tied)

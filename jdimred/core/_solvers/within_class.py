@@ -5,29 +5,28 @@ For a large sparse table ``Z`` is only an operator.
 Columns that are not ``active`` are uncorrelated with all others and have variance 1.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics import eigen, sampling
-from jdimred._numerics.control import rarely
-from jdimred._numerics.linear import cholesky
-from jdimred._numerics.linear.conjugate_gradients import conjugate_gradients
-from jdimred._numerics.products import gram, inner, matmul, with_diagonal
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.status import Status, flag
-from jdimred._numerics.tables.sparse import Centred
+from jdimred._numerics import arithmetic, eigen, linalg
+from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt, with_diagonal
+from jdimred._numerics.indexing import noise
+from jdimred._numerics.linalg import conjugate_gradients
+from jdimred._numerics.models import Status, flag
+from jdimred._numerics.stages import cond_if_any
+from jdimred.core._solvers.discriminant import Classes
 
 ROWS_PER_COLUMN = 3
 # As in MASS: along a direction with less variance than this, the columns count as dependent.
 DEPENDENT = 1e-8
 # Classes differ along such a direction if its F statistic is above this.
 _SIGNIFICANT = 30
-_MOST_SPARSE_COLUMNS = 4096
 _PROBE_BLOCKS = 32
 _PROBES = 64
 
@@ -39,13 +38,28 @@ class Solution(NamedTuple):
     status: Array
 
 
+class Rule(NamedTuple):
+    """A given ``shrinkage``, or None to estimate it: always, or only if rows are few.
+
+    Dependent directions are judged ``by_spectrum``, and are otherwise only flagged.
+    """
+
+    shrinkage: ArrayLike | None
+    always_shrink: bool
+    by_spectrum: bool
+
+
+class Operator(Protocol):
+    """Z, known only by its products."""
+
+    shape: tuple[int, int]
+    factor: Array
+    scatter_times: Callable[[Array], Array]
+    gram_times: Callable[[Array], Array]
+
+
 def is_wide(within: Array) -> bool:
     return within.shape[0] < within.shape[1]
-
-
-def is_implicit(n_rows: int, n_features: int) -> bool:
-    """Whether a sparse table of this shape is solved with by products alone."""
-    return n_features > min(n_rows, _MOST_SPARSE_COLUMNS)
 
 
 def as_matrix(within: Array) -> Array:
@@ -55,9 +69,9 @@ def as_matrix(within: Array) -> Array:
     return matmul(within.T, within) if is_wide(within) else within
 
 
-def times(within: Array | Centred, rows: Array) -> Array:
+def times(within: Array | Operator, rows: Array) -> Array:
     """``rows @ R``."""
-    if isinstance(within, Centred):
+    if not isinstance(within, Array):
         return within.scatter_times(rows)
     return matmul(inner(rows, within) if is_wide(within) else rows, within)
 
@@ -71,7 +85,16 @@ def _estimate(sum_of_squares: Array, n_active: Array, divisor: Array) -> Array:
     return jnp.where((n_active > 1) & (below > above), above * reciprocal(below), 1)
 
 
-def leans_on_dependence(found: cholesky.Semidefinite) -> Array:
+def _shrinkage(rule: Rule, classes: Classes, active: Array, squares: Callable[[], Array]) -> Array:
+    """The amount that ``rule`` asks for. ``squares()`` is ``|R|^2``."""
+    size = jnp.sum(active, dtype=classes.counts.dtype)
+    if rule.shrinkage is not None:
+        return jnp.asarray(rule.shrinkage, size.dtype)
+    needed = rule.always_shrink | (jnp.sum(classes.counts) < ROWS_PER_COLUMN * size)
+    return cond_if_any(needed, lambda: _estimate(squares(), size, classes.divisor), 0 * size)
+
+
+def leans_on_dependence(found: linalg.Semidefinite) -> Array:
     """Whether a solution draws on a direction that is `DEPENDENT`, or that the ridge hides."""
     return jnp.any(jnp.maximum(DEPENDENT, 10 * found.ridge) * found.leaning > 1)
 
@@ -105,11 +128,11 @@ def _spectral(
     return matmul(along * inverse, vectors) + null_weight * outside, jnp.sum(real)
 
 
-def _sum_of_squares(z: Centred) -> Array:
+def _sum_of_squares(z: Operator) -> Array:
     """``|R|^2``: exact if the shorter side is at most 2048, else by Hutchinson's estimate."""
     size, dtype = min(z.shape), z.factor.dtype
     operator = z.gram_times if size < z.shape[1] else z.scatter_times
-    sign, group = jnp.sign(sampling.noise((1, size), dtype)), jnp.arange(size)
+    sign, group = jnp.sign(noise((1, size), dtype)), jnp.arange(size)
     group %= _PROBE_BLOCKS * _PROBES
 
     def block(first: Array) -> Array:
@@ -118,26 +141,11 @@ def _sum_of_squares(z: Centred) -> Array:
     return jnp.sum(lax.map(block, jnp.arange(0, min(size, _PROBE_BLOCKS * _PROBES), _PROBES)))
 
 
-def _solve_implicit(
-    z: Centred,
-    active: Array,
-    rows: Array,
-    total: Array,
-    divisor: Array,
-    shrinkage: ArrayLike | None,
-    always_shrink: bool,
-) -> Solution:
+def _solve_implicit(z: Any, active: Array, classes: Classes, rule: Rule, rows: Array) -> Solution:
     z, dtype = replace(z, factor=z.factor * active), rows.dtype
-    n_active, none = jnp.sum(active, dtype=dtype), jnp.zeros((), dtype)
-    if shrinkage is None:
-        needed = always_shrink | (total < ROWS_PER_COLUMN * n_active)
-        amount = lax.cond(
-            needed, lambda: _estimate(_sum_of_squares(z), n_active, divisor), lambda: none
-        )
-    else:
-        amount = jnp.asarray(shrinkage, dtype)
+    amount = _shrinkage(rule, classes, active, partial(_sum_of_squares, z))
     # Without eigenvalues, a larger ridge is what keeps dependent directions from any weight.
-    ridge = jnp.maximum(max(cholesky.least_ridge(dtype), DEPENDENT) - amount, 0)
+    ridge = jnp.maximum(max(linalg.least_ridge(dtype), DEPENDENT) - amount, 0)
 
     def shrunk(block: Array) -> Array:
         return (1 - amount) * z.scatter_times(block) + (amount + ridge) * block
@@ -149,33 +157,21 @@ def _solve_implicit(
 
 
 def solve(
-    within: Array | Centred,
-    active: Array,
-    rows: Array,
-    signal: Array,
-    total: Array,
-    divisor: Array,
-    shrinkage: ArrayLike | None,
-    always_shrink: bool,
-    by_spectrum: bool,
+    within: Any, active: Array, between: Array, classes: Classes, rule: Rule, rows: Array
 ) -> Solution:
     """``rows @ inv(W)``, with the shrinkage that was used and the ridge that rounding needed.
 
-    The squares of ``signal`` along a direction, over the variance there, are its F statistic.
-    Dependent directions are judged by it ``by_spectrum``, and are otherwise only flagged.
+    ``between`` is the factor of the class means, from which a direction gets its F statistic.
     """
-    if isinstance(within, Centred):
-        return _solve_implicit(within, active, rows, total, divisor, shrinkage, always_shrink)
+    if not isinstance(within, Array):
+        return _solve_implicit(within, active, classes, rule, rows)
+    by_chance = jnp.sum(classes.priors * (1 - classes.priors) * reciprocal(classes.counts))
+    signal, divisor = between * reciprocal(safe_sqrt(by_chance)), classes.divisor
     dtype, wide = within.dtype, is_wide(within)
     within = within * active if wide else within * active * active[:, None]
-    square = gram(within) if wide else within
-    n_active = jnp.sum(active, dtype=dtype)
-    if shrinkage is None:
-        needed = always_shrink | (total < ROWS_PER_COLUMN * n_active)
-        amount = jnp.where(needed, _estimate(jnp.sum(square**2), n_active, divisor), 0)
-    else:
-        amount = jnp.asarray(shrinkage, dtype)
-    least = eps(dtype) ** 0.5
+    square = arithmetic.gram(within) if wide else within
+    n_active, least = jnp.sum(active, dtype=dtype), eps(dtype) ** 0.5
+    amount = _shrinkage(rule, classes, active, lambda: jnp.sum(square**2))
     # With fewer degrees of freedom than columns, some direction separates any labelling.
     # Classical LDA ignores such directions. With enough rows they are real, and dominate.
     underdetermined = (amount == 0) & (divisor < n_active)
@@ -183,25 +179,25 @@ def solve(
     def spectral() -> tuple[Array, Array]:
         values, vectors = eigen.leading_eigenpairs(square, square.shape[0])
         if wide:
-            vectors = matmul(vectors * reciprocal(root(values))[:, None], within)
+            vectors = matmul(vectors * reciprocal(safe_sqrt(values))[:, None], within)
         pairs = eigen.Eigenpairs(values, vectors)
         solved, rank = _spectral(pairs, rows * active, signal * active, amount, underdetermined)
         lacks_rank = (rank < jnp.minimum(divisor, n_active)) & (amount < least)
         return solved, lacks_rank & (eps(dtype) > DEPENDENT)
 
-    if by_spectrum:
-        (solved, doubtful), ridge = spectral(), jnp.asarray(cholesky.least_ridge(dtype), dtype)
+    if rule.by_spectrum:
+        (solved, doubtful), ridge = spectral(), jnp.asarray(linalg.least_ridge(dtype), dtype)
     elif wide:
         # Woodbury's identity divides by the shrinkage, so it cannot serve one near zero.
         safe = jnp.maximum(amount, least)
         system = with_diagonal((1 - safe) * square, (1 - safe) * jnp.diagonal(square) + safe)
-        dual = cholesky.solve(system, inner(rows, within))
+        dual = linalg.solve_symmetrised(system, inner(rows, within))
         usual = (rows - (1 - safe) * matmul(dual, within)) / safe, jnp.bool_(False)
-        (solved, doubtful), ridge = rarely(amount < least, spectral, usual), jnp.zeros((), dtype)
+        (solved, doubtful), ridge = cond_if_any(amount < least, spectral, usual), 0 * n_active
     else:
-        found = cholesky.solve_semidefinite((1 - amount) * square, rows, purify=True)
+        found = linalg.solve_semidefinite((1 - amount) * square, rows, purify=True)
         solved, doubtful, ridge = found.rows, leans_on_dependence(found), 2 * found.ridge
-        if shrinkage is not None:
-            solved, doubtful = rarely(underdetermined, spectral, (solved, doubtful))
+        if rule.shrinkage is not None:
+            solved, doubtful = cond_if_any(underdetermined, spectral, (solved, doubtful))
     status = flag(doubtful, Status.UNRESOLVED)
     return Solution(jnp.where(active, solved, rows), amount, ridge, status)

@@ -1,31 +1,30 @@
 """The training table as bytes: each cell is replaced by the number of its bin."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics.scales import power_of_two
-from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred._numerics.tables.rows import map_rows
+from jdimred._numerics.arithmetic import power_of_two
+from jdimred._numerics.models import Status, flag, unless_fatal
+from jdimred._numerics.moments import class_counts
+from jdimred._numerics.stages import jit
+from jdimred._numerics.table import map_rows
 from jdimred.core.forest._lists import DROPPED, NOWHERE, indices, take, where_true
-from jdimred.core.moments import census
 
 N_BINS = 256
 _SORTED_CELLS = 1 << 20
-# A row is drawn at most `MOST_DRAWS` times, so no sum of weights overflows an int32.
-_TOTAL_TICKS = 2.0**26
-MOST_DRAWS = 15
-_MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 1 << 25, 1 << 20, 1 << 31
+# A row is drawn at most `MAX_DRAWS` times, so no sum of weights overflows an int32.
+_TOTAL_WEIGHT = 2.0**26
+MAX_DRAWS = 15
+_MAX_ROWS, _MAX_COLUMNS, _MAX_CELLS = 1 << 25, 1 << 20, 1 << 31
 
 
-class Table(NamedTuple):
+class Binned(NamedTuple):
     """Binned rows, the present ones first.
 
-    ``ticks`` are the weights as integers, ``tick`` to one. Their sums are exact, so a tree does
-    not depend on the order of additions. A numeric target is ``centre + scale * target``.
+    ``int_weights`` count in steps of ``weight_unit``. Their sums are exact, so a tree does not
+    depend on the order of additions. A numeric target is ``centre + scale * target``.
     """
 
     bins: Array
@@ -34,8 +33,8 @@ class Table(NamedTuple):
     target: Array
     centre: Array
     scale: Array
-    ticks: Array
-    tick: Array
+    int_weights: Array
+    weight_unit: Array
     n_present: Array
     status: Array
 
@@ -46,14 +45,14 @@ def cells(bins: Array, rows: Array, columns: Array) -> Array:
 
 def most_rows(n_features: int, n_classes: int) -> int:
     """Indices are int32: into the cells, and into the class shares of two nodes for each row."""
-    return min(_MOST_ROWS, (_MOST_CELLS - 1) // max(n_features, 2 * n_classes))
+    return min(_MAX_ROWS, (_MAX_CELLS - 1) // max(n_features, 2 * n_classes))
 
 
 def check_size(n_rows: int, n_features: int, n_classes: int) -> None:
     most = most_rows(n_features, n_classes)
-    if n_rows > most or n_features > _MOST_COLUMNS:
+    if n_rows > most or n_features > _MAX_COLUMNS:
         raise ValueError(
-            f"A forest takes at most {_MOST_COLUMNS:,} columns and, with these columns and "
+            f"A forest takes at most {_MAX_COLUMNS:,} columns and, with these columns and "
             f"classes, {most:,} rows; got {n_rows:,} x {n_features:,}. Fit it to a sample."
         )
 
@@ -80,10 +79,8 @@ def _edges(values: Array, count: Array) -> Array:
     lower, upper, place = values[:-1], values[1:], indices(len(values) - 1) + 1
     boundary = (lower < upper) & (place < count)
     distinct = jnp.cumsum(boundary, dtype=jnp.int32)
-    shares = [
-        (rank.astype(jnp.float32) - 0.5) / top
-        for rank, top in ((place, count - 1), (distinct, distinct[-1]))
-    ]
+    ranks = ((place, count - 1), (distinct, distinct[-1]))
+    shares = [(rank.astype(jnp.float32) - 0.5) / top for rank, top in ranks]
     blend = shares[0] / 2 + jnp.arccos(1 - 2 * shares[1]) / (2 * jnp.pi)
     level = jnp.where(distinct[-1] < N_BINS, distinct, 1 + (blend * (N_BINS - 1)).astype(jnp.int32))
     reached = lax.cummax(jnp.where(boundary, level, 0))
@@ -108,11 +105,11 @@ def binned(edges: Array, x: Array) -> Array:
     return map_rows(of_tile, x)
 
 
-@partial(jax.jit, static_argnames="n_classes")
-def prepare(x: Array, y: Array, weights: Array, n_classes: int) -> Table:
+@jit
+def prepare(x: Array, y: Array, weights: Array, n_classes: int) -> Binned:
     """Bin the rows. ``n_classes`` is 0 for a numeric target."""
     n_rows, dtype, present = len(x), weights.dtype, weights > 0
-    counts, _, status = census(weights, y, max(n_classes, 1))
+    counts, _, status = class_counts(weights, y, max(n_classes, 1))
     order, n_present = where_true(present, 0)
     in_front = indices(n_rows) < n_present
 
@@ -126,25 +123,24 @@ def prepare(x: Array, y: Array, weights: Array, n_classes: int) -> Table:
     if not n_classes:
         centre = _sorted(jnp.where(present, y, jnp.inf).astype(dtype))[n_present // 2]
         scale = power_of_two(jnp.max(jnp.abs(target - centre)))
-    tick = power_of_two(jnp.sum(counts)) * (2 / _TOTAL_TICKS)
-    ticks = jnp.where(in_front, jnp.maximum(jnp.round(take(weights, order) / tick), 1), 0)
+    weight_unit = power_of_two(jnp.sum(counts)) * (2 / _TOTAL_WEIGHT)
+    weights = jnp.where(in_front, jnp.maximum(jnp.round(take(weights, order) / weight_unit), 1), 0)
 
-    gaps = ~jnp.isfinite(x) & present[:, None]
+    missing = ~jnp.isfinite(x) & present[:, None]
     status = unless_fatal(status, flag(n_present < 2, Status.TOO_LITTLE_WEIGHT))
-    status = unless_fatal(
-        status, flag(jnp.any(gaps) | ~jnp.isfinite(target).all(), Status.NON_FINITE)
-    )
+    non_finite = jnp.any(missing) | ~jnp.isfinite(target).all()
+    status = unless_fatal(status, flag(non_finite, Status.NON_FINITE))
     if n_classes:
         status = unless_fatal(status, flag(jnp.sum(counts > 0) < 2, Status.TOO_FEW_CLASSES))
-    return Table(
+    return Binned(
         bins=take(binned(edges, x), order),
         edges=edges,
         n_bins=1 + jnp.sum(edges < jnp.inf, axis=1, dtype=jnp.int32),
         target=((target - centre) / scale).astype(jnp.float32),
         centre=centre,
         scale=scale,
-        ticks=ticks.astype(jnp.int32),
-        tick=tick,
+        int_weights=weights.astype(jnp.int32),
+        weight_unit=weight_unit,
         # Trees of no rows cost nothing.
         n_present=jnp.where(status == 0, n_present, 0),
         status=status,

@@ -11,25 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics import hardware
-from jdimred.core.forest import _splits
-from jdimred.core.forest._bins import MOST_DRAWS, Table, cells
-from jdimred.core.forest._lists import (
-    DROPPED,
-    NOWHERE,
-    UNCHECKED,
-    below,
-    chunk,
-    copied,
-    indices,
-    mixed,
-    over_chunks,
-    put,
-    running_count,
-    take,
-    where_true,
-    write,
-)
+from jdimred._numerics.indexing import sliced, written
+from jdimred._numerics.tuning import current
+from jdimred.core.forest import _lists, _splits
+from jdimred.core.forest._bins import MAX_DRAWS, Binned, cells
+from jdimred.core.forest._lists import DROPPED, NOWHERE, copied, indices, mixed, put, take
 from jdimred.core.forest._splits import N_SLOTS, NEVER, Draws, Group, Nodes, Splits
 
 
@@ -47,7 +33,7 @@ class Trees(NamedTuple):
 
 class Limits(NamedTuple):
     max_depth: Array
-    least_ticks: Array
+    min_weight: Array
 
 
 class _Growth(NamedTuple):
@@ -67,21 +53,21 @@ def goes_right(bins: Array, rows: Array, rule: Array) -> Array:
     return cells(bins, rows, rule >> 8) > (rule & 255)
 
 
-def bag(table: Table, seeds: Array, bootstrap: bool) -> Array:
+def bag(table: Binned, seeds: Array, bootstrap: bool) -> Array:
     """How often each tree (T, n) draws each row, in as many draws as there are rows."""
-    place = indices(len(table.ticks))
+    place = indices(len(table.int_weights))
     present = jnp.broadcast_to(place < table.n_present, (len(seeds), len(place)))
     if not bootstrap:
         return present.astype(jnp.int32)
-    drawn = below(mixed(mixed(seeds, 3)[:, None], place), table.n_present)
+    drawn = _lists.below(mixed(mixed(seeds, 3)[:, None], place), table.n_present)
     at = jnp.where(present, indices(len(seeds))[:, None] * len(place) + drawn, NOWHERE)
     times = jnp.zeros(present.size, jnp.int32).at[at].add(1, **DROPPED)
-    return jnp.minimum(times, MOST_DRAWS).reshape(present.shape)
+    return jnp.minimum(times, MAX_DRAWS).reshape(present.shape)
 
 
 def _sizes(n_classes: int, max_features: int, n_draws: int) -> tuple[int, int]:
     """The nodes in a group and the rows in a chunk: on a CPU, what stays in the cache."""
-    slots, visits = (120_000, 16_384) if hardware.on_cpu() else (1 << 24, 1 << 20)
+    slots, visits = current().histogram_cells, current().forest_visits
     each = N_SLOTS * (n_classes or 2) * max_features
     # Below some dozens of nodes, starting an operation costs more than missing the cache.
     group = max(slots // each, min(48, 16 * slots // each))
@@ -90,34 +76,23 @@ def _sizes(n_classes: int, max_features: int, n_draws: int) -> tuple[int, int]:
     return min(group, n_draws // 16) // 16 * 16 + 8, max(rows // 32 * 32, 32)
 
 
-def _planted(
-    table: Table, seeds: Array, times: Array, width: int, spare: tuple[int, int]
-) -> _Growth:
+def _planted(table: Binned, seeds: Array, times: Array, width: int, spare: Any) -> _Growth:
     """The state in which every root is open."""
     (n_trees, n_rows), most = times.shape, times.size
     tree, sizes = indices(n_trees), jnp.sum(times > 0, axis=1, dtype=jnp.int32)
-    drawn, n_draws = where_true(times.ravel() > 0, spare[1])
-    roots = Nodes(
-        number=tree,
-        tree=tree,
-        seed=seeds,
-        start=jnp.cumsum(sizes, dtype=jnp.int32) - sizes,
-        size=sizes,
-        depth=0 * tree,
-        tried=0 * tree,
-        low=jnp.full(n_trees, jnp.min(table.target)),
-        high=jnp.full(n_trees, jnp.max(table.target)),
-    )
+    drawn, n_draws = _lists.where_true(times.ravel() > 0, spare[1])
+    bounds = (jnp.full(n_trees, end(table.target)) for end in (jnp.min, jnp.max))
+    starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
+    roots = Nodes(tree, tree, seeds, starts, sizes, 0 * tree, 0 * tree, *bounds)
+    values = jnp.zeros((2 * most, width), jnp.float32)
     return _Growth(
-        trees=Trees(
-            jnp.full(2 * most, NEVER, jnp.int32),
-            indices(2 * most),
-            jnp.zeros((2 * most, width), jnp.float32),
-        ),
+        trees=Trees(jnp.full(2 * most, NEVER, jnp.int32), indices(2 * most), values),
         gains=jnp.zeros(n_trees * table.bins.shape[1], jnp.float32),
         # An open node that is not a root has two rows or more.
         nodes=jax.tree.map(lambda part: jnp.pad(part, (0, most // 2 + spare[0])), roots),
-        draws=Draws(drawn % n_rows, take((times * table.ticks).ravel(), drawn), drawn // n_rows),
+        draws=Draws(
+            drawn % n_rows, take((times * table.int_weights).ravel(), drawn), drawn // n_rows
+        ),
         lefts=jnp.zeros(most + spare[1] + 1, jnp.int32),
         n_nodes=jnp.int32(n_trees),
         nodes_end=jnp.sum(sizes > 0, dtype=jnp.int32),
@@ -125,26 +100,25 @@ def _planted(
     )
 
 
-def _count_lefts(table: Table, group: Group, rule: Array, lefts: Array) -> Array:
+def _count_lefts(table: Binned, group: Group, rule: Array, lefts: Array) -> Array:
     """``lefts``, with the number of the group's first i rows that go left at each i."""
 
     def count(place: Array, rows: Draws, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        counted = carry[1] + running_count(
-            ~goes_right(table.bins, rows.row, take(rule, rows.owner))
-        )
-        return write(carry[0], place + 1, counted), counted[-1]
+        right = goes_right(table.bins, rows.row, take(rule, rows.owner))
+        counted = carry[1] + _lists.running_count(~right)
+        return written(carry[0], place + 1, counted), counted[-1]
 
     return group.fold(count, (lefts, jnp.int32(0)))[0]
 
 
 def _sides(lefts: Array, place: Array, rows: Draws) -> tuple[Array, Array]:
     """Each row's child, and the number of earlier rows of the group that went the same way."""
-    counted = chunk(lefts, place, len(rows.row) + 1)
+    counted = sliced(lefts, place, len(rows.row) + 1)
     right, before = counted[1:] == counted[:-1], counted[:-1]
     return 2 * rows.owner + right, jnp.where(right, place + indices(len(right)) - before, before)
 
 
-def _numeric_values(table: Table, group: Group, lefts: Array, ticks: Array) -> list[Array]:
+def _numeric_values(table: Binned, group: Group, lefts: Array, int_weights: Array) -> list[Array]:
     """Each child's least, greatest and mean target.
 
     The mean is summed within the child's own range, so that it keeps its digits when the
@@ -152,26 +126,24 @@ def _numeric_values(table: Table, group: Group, lefts: Array, ticks: Array) -> l
     """
 
     def bound(place: Array, rows: Draws, bounds: list[Array]) -> list[Array]:
-        child = jnp.where(rows.ticks > 0, _sides(lefts, place, rows)[0], NOWHERE)
+        child = jnp.where(rows.int_weights > 0, _sides(lefts, place, rows)[0], NOWHERE)
         target = take(table.target, rows.row)
-        return [
-            bounds[0].at[child].min(target, **DROPPED),
-            bounds[1].at[child].max(target, **DROPPED),
-        ]
+        low, high = (bound.at[child] for bound in bounds)
+        return [low.min(target, **DROPPED), high.max(target, **DROPPED)]
 
     def add(place: Array, rows: Draws, sums: Array) -> Array:
         child = _sides(lefts, place, rows)[0]
-        upper = _splits.upper_ticks(table, rows, *take([low, high], child))
-        return sums.at[child].add(upper, **UNCHECKED)
+        upper = _splits.upper_weights(table, rows, *take([low, high], child))
+        return sums.at[child].add(upper, **_lists.UNCHECKED)
 
-    far = jnp.full(len(ticks), jnp.inf, jnp.float32)
+    far = jnp.full(len(int_weights), jnp.inf, jnp.float32)
     low, high = group.fold(bound, [far, -far])
-    share = group.fold(add, jnp.zeros_like(ticks)).astype(jnp.float32) / ticks
+    share = group.fold(add, jnp.zeros_like(int_weights)).astype(jnp.float32) / int_weights
     return [low, high, (low + (high - low) * share)[:, None]]
 
 
 def _split(
-    table: Table, group: Group, splits: Splits, limits: Limits, n_classes: int, state: _Growth
+    table: Binned, group: Group, splits: Splits, limits: Limits, n_classes: int, state: _Growth
 ) -> _Growth:
     """Record these splits, and add the children that stay open to the next level.
 
@@ -182,21 +154,19 @@ def _split(
     offset = nodes.start - nodes.start[0]
     before, after = take(lefts, offset), take(lefts, offset + nodes.size)
     size = jnp.stack([after - before, nodes.size - after + before], axis=1).ravel()
-    ticks = jnp.sum(splits.ticks, axis=1, dtype=jnp.int32)
+    int_weights = jnp.sum(splits.int_weights, axis=1, dtype=jnp.int32)
     if n_classes:
-        value = splits.ticks.astype(jnp.float32) / ticks[:, None]
-        low = high = jnp.zeros(len(ticks), jnp.float32)
-        is_mixed = jnp.max(splits.ticks, axis=1) < ticks
+        value = splits.int_weights.astype(jnp.float32) / int_weights[:, None]
+        low = high = jnp.zeros(len(int_weights), jnp.float32)
+        is_mixed = jnp.max(splits.int_weights, axis=1) < int_weights
     else:
-        low, high, value = _numeric_values(table, group, lefts, ticks)
+        low, high, value = _numeric_values(table, group, lefts, int_weights)
         is_mixed = low < high
 
-    parent, found, tried = jax.tree.map(
-        lambda part: part.repeat(2), (nodes, splits.found, splits.tried)
-    )
+    parent, found, tried = jax.tree.map(lambda part: part.repeat(2), (nodes, *splits[:2]))
     depth, side = parent.depth + found, indices(len(size)) & 1
     is_open = is_mixed & (depth < limits.max_depth) & (tried < n_features)
-    is_open &= ticks >= 2 * limits.least_ticks
+    is_open &= int_weights >= 2 * limits.min_weight
     kept = jnp.where(is_open, size, 0)
     n_nodes = state.n_nodes + 2 * jnp.cumsum(splits.found, dtype=jnp.int32)
     nodes_end = state.nodes_end + jnp.cumsum(is_open, dtype=jnp.int32)
@@ -210,18 +180,15 @@ def _split(
     def move(place: Array, rows: Draws, draws: Draws) -> Draws:
         child, rank = _sides(lefts, place, rows)
         at = take(origin, child) + rank
-        return put(
-            draws, at, rows._replace(owner=take(nodes_end, child) - 1), (at >= 0) & (rows.ticks > 0)
-        )
+        moved = rows._replace(owner=take(nodes_end, child) - 1)
+        return put(draws, at, moved, (at >= 0) & (rows.int_weights > 0))
 
     trees = state.trees
-    rule, left = put(
-        (trees.rule, trees.left), nodes.number, (splits.rule, n_nodes - 2), splits.found
-    )
+    rule, left = put(trees[:2], nodes.number, (splits.rule, n_nodes - 2), splits.found)
     column = nodes.tree * n_features + (splits.rule >> 8)
     return _Growth(
         trees=Trees(rule, left, put(trees.value, number, value, size > 0)),
-        gains=state.gains.at[column].add(splits.gain, **UNCHECKED),
+        gains=state.gains.at[column].add(splits.gain, **_lists.UNCHECKED),
         nodes=put(state.nodes, nodes_end - 1, children, is_open),
         draws=group.fold(move, state.draws),
         lefts=lefts,
@@ -232,7 +199,7 @@ def _split(
 
 
 def grow(
-    table: Table, seeds: Array, times: Array, limits: Limits, n_classes: int, max_features: int
+    table: Binned, seeds: Array, times: Array, limits: Limits, n_classes: int, max_features: int
 ) -> tuple[Trees, Array]:
     """The trees of these bags (T, n), and the impurity that each removed by each column (T, d)."""
     n_features = table.bins.shape[1]
@@ -246,16 +213,15 @@ def grow(
         draws = copied(state.draws, state.draws_end, carry[1], spare[1])
 
         def step(first: Array, in_level: Array, state: _Growth) -> _Growth:
-            own = chunk(nodes, first, count)
+            own = sliced(nodes, first, count)
             start, size = jnp.where(in_level, own.start, own.start[0]), in_level * own.size
             group = Group(own._replace(start=start, size=size), first, draws, chunk_size)
-            splits = _splits.search(
-                table, group, shuffles, limits.least_ticks, n_classes, max_features
-            )
+            least = limits.min_weight
+            splits = _splits.search(table, group, shuffles, least, n_classes, max_features)
             return _split(table, group, splits, limits, n_classes, state)
 
         fresh = state._replace(nodes_end=jnp.int32(0), draws_end=jnp.int32(0))
-        return nodes, draws, over_chunks(jnp.int32(0), state.nodes_end, count, step, fresh)
+        return nodes, draws, _lists.over_chunks(jnp.int32(0), state.nodes_end, count, step, fresh)
 
     state = _planted(table, seeds, times, n_classes or 1, spare)
     start: Any = *jax.tree.map(jnp.zeros_like, (state.nodes, state.draws)), state

@@ -4,7 +4,6 @@ A list is the front of a buffer, and is worked through in chunks of one size. Bu
 chunk to spare at the end, so that a slice never has to be moved back to fit.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics import hardware, indexing
+from jdimred._numerics import indexing
+from jdimred._numerics.indexing import sliced, written
+from jdimred._numerics.tuning import current
 
 Tree = TypeVar("Tree")
 
@@ -44,20 +45,7 @@ def put(arrays: Tree, at: Array, values: Tree, where: Array) -> Tree:
     return jax.tree.map(into, arrays, values)
 
 
-def chunk(arrays: Tree, start: Array, size: int) -> Tree:
-    return jax.tree.map(
-        lambda array: lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False),
-        arrays,
-    )
-
-
-def write(array: Array, start: Array, values: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(array, values, start, 0, allow_negative_indices=False)
-
-
-def over_chunks(
-    start: Array, stop: Array, size: int, step: Callable[[Array, Array, Tree], Tree], carry: Tree
-) -> Tree:
+def over_chunks(start: Array, stop: Array, size: int, step: Any, carry: Tree) -> Tree:
     """Pass ``carry = step(first, in_list, carry)`` over the chunks of ``range(start, stop)``."""
 
     def advance(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
@@ -71,14 +59,14 @@ def copied(source: Tree, length: Array, buffers: Tree, size: int) -> Tree:
     """``buffers`` with the lists of ``source``. Swapping the two would copy all their length."""
 
     def step(first: Array, _: Array, buffers: Tree) -> Tree:
-        return jax.tree.map(lambda a, b: write(a, first, b), buffers, chunk(source, first, size))
+        return jax.tree.map(lambda a, b: written(a, first, b), buffers, sliced(source, first, size))
 
     return over_chunks(jnp.int32(0), length, size, step, buffers)
 
 
 def running_count(flags: Array) -> Array:
     """The cumulative sum of booleans."""
-    if not hardware.on_cpu() or len(flags) % _WORD:
+    if not current().is_sequential or len(flags) % _WORD:
         return jnp.cumsum(flags, dtype=jnp.int32)
     # Counting the bits of packed words takes a third of the time of XLA's cumulative sum.
     bit = jnp.arange(_WORD, dtype=jnp.uint32)
@@ -108,7 +96,7 @@ def unfused(arrays: Tree, always: Array) -> Tree:
     XLA flattens the indices of a scatter, and on a CPU then computes them with a division for
     each cell, barrier or not. It cannot see through a branch.
     """
-    if not hardware.on_cpu():
+    if not current().is_sequential:
         return arrays
     return lax.cond(always, lambda same: same, lambda _: jax.tree.map(jnp.zeros_like, _), arrays)
 

@@ -5,28 +5,18 @@ descent notes each column's first such turn, and only those detours are followed
 cost grows with the depth of the trees, and not with the number of columns.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics import hardware
-from jdimred.core.forest._bins import Table, cells
+from jdimred._numerics.indexing import sliced, written
+from jdimred._numerics.tuning import current
+from jdimred.core.forest import _lists
+from jdimred.core.forest._bins import Binned, cells
 from jdimred.core.forest._grow import Trees, goes_right
-from jdimred.core.forest._lists import (
-    UNCHECKED,
-    appended,
-    below,
-    chunk,
-    indices,
-    mixed,
-    over_chunks,
-    put,
-    running_count,
-    take,
-    where_true,
-    write,
-)
+from jdimred.core.forest._lists import UNCHECKED, appended, below, indices, mixed, put, take
 from jdimred.core.forest._splits import NEVER
 
 _STEPS_AT_ONCE = 8
@@ -50,39 +40,43 @@ class _Walk(NamedTuple):
     rises: Array
 
 
+def goes_on(trees: Trees, node: Array) -> Array:
+    return jnp.any(take(trees.rule, node) != NEVER)
+
+
 def leaves(trees: Trees, bins: Array, rows: Array, node: Array) -> Array:
     """The leaves at which ``rows`` arrive from ``node``."""
 
     def descend(node: Array) -> Array:
         return take(trees.left, node) + goes_right(bins, rows, take(trees.rule, node))
 
-    return lax.while_loop(lambda node: jnp.any(take(trees.rule, node) != NEVER), descend, node)
+    return lax.while_loop(partial(goes_on, trees), descend, node)
 
 
-def pair(table: Table, seeds: Array, left_out: Array, spare: int) -> tuple[Trials, Array]:
+def pair(table: Binned, seeds: Array, left_out: Array, spare: int) -> tuple[Trials, Array]:
     n_trees, n_rows = left_out.shape
-    pairs, n_trials = where_true(left_out.ravel(), spare)
+    pairs, n_trials = _lists.where_true(left_out.ravel(), spare)
     tree, row = pairs // n_rows, pairs % n_rows
     counts = jnp.sum(left_out, axis=1, dtype=jnp.int32)
     starts = jnp.cumsum(counts, dtype=jnp.int32) - counts
     drawn = below(mixed(take(mixed(seeds, 5), tree), row), take(counts, tree))
     donor = take(row, take(starts, tree) + drawn)
     # Weighing a pair by both rows is as good as drawing the donor by weight.
-    weight = take(table.ticks, row).astype(jnp.float32) * take(table.ticks, donor)
+    weight = take(table.int_weights, row).astype(jnp.float32) * take(table.int_weights, donor)
     weight = jnp.where(indices(len(pairs)) < n_trials, weight, 0)
     totals = jnp.zeros(n_trees, jnp.float32).at[tree].add(weight, **UNCHECKED)
     return Trials(tree, row, donor, jnp.where(weight > 0, weight / take(totals, tree), 0)), n_trials
 
 
 def measure(
-    table: Table, trees: Trees, seeds: Array, left_out: Array, n_classes: int, permute: bool
+    table: Binned, trees: Trees, seeds: Array, left_out: Array, n_classes: int, permute: bool
 ) -> tuple[Array, Array]:
     """The sum (n, K) of each row's predictions, and each tree's rise in loss (T, d).
 
     The loss is the squared error, or one less the probability of the true class.
     """
     (n_trees, n_rows), n_features = left_out.shape, table.bins.shape[1]
-    most = 1024 if hardware.on_cpu() else 1 << 16
+    most = current().out_of_bag_rows
     size = max(min(most, left_out.size // 4, (most << 11) // n_features) // 32, 1) * 32
     trials, n_trials = pair(table, seeds, left_out, size)
 
@@ -93,7 +87,7 @@ def measure(
         return (take(trees.value.ravel(), node) - target) ** 2
 
     def last(walk: _Walk) -> tuple[_Walk, Array]:
-        return walk, chunk(walk.detours, jnp.maximum(walk.n_detours - size, 0), size)
+        return walk, sliced(walk.detours, jnp.maximum(walk.n_detours - size, 0), size)
 
     def follow(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
         """Take the last detours a few steps further, and put back those that are not done.
@@ -119,10 +113,10 @@ def measure(
         return last(_Walk(walk.leaves, *rest, rises))
 
     def walk_chunk(first: Array, in_list: Array, walk: _Walk) -> _Walk:
-        tree, row, donor, _ = chunk(trials, first, size)
+        tree, row, donor, _ = sliced(trials, first, size)
         if not permute:
             found = leaves(trees, table.bins, row, tree)
-            return walk._replace(leaves=write(walk.leaves, first, found))
+            return walk._replace(leaves=written(walk.leaves, first, found))
 
         def descend(state: tuple[Array, ...]) -> tuple[Array, ...]:
             node, turned, detours, n_detours = state
@@ -136,18 +130,18 @@ def measure(
 
         state: Any = (tree, jnp.zeros(size * n_features + 1, bool), walk.detours, walk.n_detours)
         found, _, detours, n_detours = lax.while_loop(
-            lambda state: jnp.any(take(trees.rule, state[0]) != NEVER), descend, state
+            lambda at: goes_on(trees, at[0]), descend, state
         )
-        walk = _Walk(write(walk.leaves, first, found), detours, n_detours, walk.rises)
+        walk = _Walk(written(walk.leaves, first, found), detours, n_detours, walk.rises)
         least = jnp.where(first + size < n_trials, size, 1)
         return lax.while_loop(lambda carry: carry[0].n_detours >= least, follow, last(walk))[0]
 
     detours = jnp.zeros((size * (n_features + 2) * permute, 3), jnp.int32)
     rises = jnp.zeros(n_trees * n_features, jnp.float32)
     walk = _Walk(jnp.zeros_like(trials.row), detours, jnp.int32(0), rises)
-    walk = over_chunks(jnp.int32(0), n_trials, size, walk_chunk, walk)
+    walk = _lists.over_chunks(jnp.int32(0), n_trials, size, walk_chunk, walk)
 
-    trial = running_count(left_out.ravel()).reshape(left_out.shape) - 1
+    trial = _lists.running_count(left_out.ravel()).reshape(left_out.shape) - 1
 
     def vote(tree: Array, votes: Array) -> Array:
         value = take(trees.value, take(walk.leaves, jnp.maximum(trial[tree], 0)))

@@ -14,18 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdimred.core.forest._bins import N_BINS, Table, cells
-from jdimred.core.forest._lists import (
-    UNCHECKED,
-    Tree,
-    below,
-    chunk,
-    indices,
-    mixed,
-    over_chunks,
-    take,
-    unfused,
-)
+from jdimred._numerics.indexing import sliced
+from jdimred.core.forest import _lists
+from jdimred.core.forest._bins import N_BINS, Binned, cells
+from jdimred.core.forest._lists import UNCHECKED, Tree, below, indices, mixed, take, unfused
 
 N_SLOTS = 32
 NEVER = N_BINS - 1
@@ -39,7 +31,7 @@ class Draws(NamedTuple):
     """The rows of open nodes, node after node, with their weight in the tree's bootstrap."""
 
     row: Array
-    ticks: Array
+    int_weights: Array
     owner: Array
 
 
@@ -68,37 +60,37 @@ class Group(NamedTuple):
     def fold(self, step: Callable[[Array, Draws, Tree], Tree], carry: Tree) -> Tree:
         """Pass ``carry = step(place, rows, carry)`` over chunks of the group's rows.
 
-        Places and owners count from the group's first. Rows past its last have no ticks.
+        Places and owners count from the group's first. Rows past its last have no weight.
         """
 
         def of_chunk(place: Array, in_group: Array, carry: Tree) -> Tree:
-            row, ticks, owner = chunk(self.draws, self.nodes.start[0] + place, self.chunk_size)
-            return step(place, Draws(row, in_group * ticks, in_group * (owner - self.first)), carry)
+            row, weights, owner = sliced(self.draws, self.nodes.start[0] + place, self.chunk_size)
+            rows = Draws(row, in_group * weights, in_group * (owner - self.first))
+            return step(place, rows, carry)
 
         total = jnp.sum(self.nodes.size, dtype=jnp.int32)
-        return over_chunks(jnp.int32(0), total, self.chunk_size, of_chunk, carry)
+        return _lists.over_chunks(jnp.int32(0), total, self.chunk_size, of_chunk, carry)
 
 
 class Splits(NamedTuple):
-    """``gain`` is the fall in weighted impurity, and ``ticks`` (2 M, K) is each side's weight."""
+    """``gain`` is the fall in impurity, and ``int_weights`` (2 M, K) is each side's weight."""
 
     found: Array
     tried: Array
     rule: Array
     gain: Array
-    ticks: Array
+    int_weights: Array
 
 
-def upper_ticks(table: Table, rows: Draws, low: Array, high: Array) -> Array:
-    """A share of each row's ticks, from none if its target is ``low`` to all if it is ``high``.
+def upper_weights(table: Binned, rows: Draws, low: Array, high: Array) -> Array:
+    """A share of each row's weight, from none if its target is ``low`` to all if it is ``high``.
 
     With these as a second class and the rest as the first, Gini impurity is twice the variance,
     so one search serves both kinds of target.
     """
-    share = jnp.where(
-        rows.ticks * (high > low) > 0, (take(table.target, rows.row) - low) / (high - low), 0
-    )
-    return jnp.minimum(jnp.round(rows.ticks * share).astype(jnp.int32), rows.ticks)
+    share = (take(table.target, rows.row) - low) / (high - low)
+    share = jnp.where(rows.int_weights * (high > low) > 0, share, 0)
+    return jnp.minimum(jnp.round(rows.int_weights * share).astype(jnp.int32), rows.int_weights)
 
 
 def _columns(nodes: Nodes, shuffles: Array, count: int) -> Array:
@@ -114,7 +106,7 @@ def _columns(nodes: Nodes, shuffles: Array, count: int) -> Array:
     return take(shuffles.ravel(), nodes.tree[:, None] * size + places)
 
 
-def _windows(table: Table, draws: Draws, nodes: Nodes, columns: Array) -> tuple[Array, Array]:
+def _windows(table: Binned, draws: Draws, nodes: Nodes, columns: Array) -> tuple[Array, Array]:
     """The bin at which the slots start, and the logarithm of their width.
 
     The range of a large node is judged from a few rows. Its outer slots take whatever is beyond.
@@ -138,8 +130,8 @@ def _windows(table: Table, draws: Draws, nodes: Nodes, columns: Array) -> tuple[
 def _best_slots(histogram: Array, totals: Array, least: Array) -> Array:
     """For each column and node, the bits of the best gain with the last left slot in the lowest.
 
-    It is negative if no split leaves ``least`` ticks on both sides. With class weights ``l`` on
-    the left, the gain is ``W / (L R) sum_k (l_k - L p_k)^2``, in which nothing large cancels.
+    It is negative if no split leaves ``least`` int_weights on both sides. With class weights ``l``
+    on the left, the gain is ``W / (L R) sum_k (l_k - L p_k)^2``, in which nothing large cancels.
     """
     total = jnp.sum(totals, axis=0, dtype=jnp.int32)
     shares = totals.astype(jnp.float32) / total.astype(jnp.float32)
@@ -153,20 +145,20 @@ def _best_slots(histogram: Array, totals: Array, least: Array) -> Array:
 
     def step(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         left = state[0] + lax.dynamic_index_in_dim(histogram, slot, keepdims=False)
-        ticks = over_classes(lambda own: own, left)
-        weight, rest = ticks.astype(jnp.float32), (total - ticks).astype(jnp.float32)
+        int_weights = over_classes(lambda own: own, left)
+        weight, rest = int_weights.astype(jnp.float32), (total - int_weights).astype(jnp.float32)
         gain = over_classes(lambda own, share: (own - share * weight) ** 2, left, shares[:, None])
         gain = gain * (weight + rest) / (weight * rest)
         key = (lax.bitcast_convert_type(gain, jnp.int32) | (N_SLOTS - 1)) - slot
-        allowed = (ticks >= least) & (total - ticks >= least)
+        allowed = (int_weights >= least) & (total - int_weights >= least)
         return left, jnp.maximum(state[1], jnp.where(allowed, key, -1))
 
     start = jnp.zeros_like(histogram[0]), jnp.full_like(histogram[0, 0], -1)
     return lax.fori_loop(jnp.int32(0), jnp.int32(N_SLOTS - 1), step, start)[1]
 
 
-def _histogram(table: Table, group: Group, windows: Array, n_classes: int) -> Array:
-    """The ticks in each slot, class, column and node. Nodes are last, as the axis to vectorise."""
+def _histogram(table: Binned, group: Group, windows: Array, n_classes: int) -> Array:
+    """The weight in each slot, class, column and node. Nodes are last, as the axis to vectorise."""
     count, n_columns = windows.shape
     plane, n_planes = n_columns * count, n_classes or 2
 
@@ -176,13 +168,14 @@ def _histogram(table: Table, group: Group, windows: Array, n_classes: int) -> Ar
         slot = jnp.clip(offset >> (window & 3), 0, N_SLOTS - 1)
         if n_classes:
             first = rows.owner + plane * take(table.target, rows.row).astype(jnp.int32)
-            amounts = [rows.ticks]
+            amounts = [rows.int_weights]
         else:
-            upper = upper_ticks(table, rows, *take([group.nodes.low, group.nodes.high], rows.owner))
-            first, amounts = rows.owner, [rows.ticks - upper, upper]
+            bounds = take([group.nodes.low, group.nodes.high], rows.owner)
+            upper = upper_weights(table, rows, *bounds)
+            first, amounts = rows.owner, [rows.int_weights - upper, upper]
         at = slot * (n_planes * plane) + indices(n_columns) * count + first[:, None]
         amounts = [jnp.broadcast_to(amount[:, None], at.shape) for amount in amounts]
-        at, amounts = unfused((at, amounts), rows.ticks[0] >= 0)
+        at, amounts = unfused((at, amounts), rows.int_weights[0] >= 0)
         for step, amount in enumerate(amounts):
             sums = sums.at[at + step * plane].add(amount, **UNCHECKED)
         return sums
@@ -192,9 +185,9 @@ def _histogram(table: Table, group: Group, windows: Array, n_classes: int) -> Ar
 
 
 def search(
-    table: Table, group: Group, shuffles: Array, least: Array, n_classes: int, max_features: int
+    table: Binned, group: Group, shuffles: Array, least: Array, n_classes: int, max_features: int
 ) -> Splits:
-    """Try ``max_features`` columns at each node, leaving ``least`` ticks on both sides."""
+    """Try ``max_features`` columns at each node, leaving ``least`` weight on both sides."""
     nodes, count = group.nodes, len(group.nodes.number)
     columns = _columns(nodes, shuffles, max_features)
     origins, shifts = _windows(table, group.draws, nodes, columns)
@@ -222,5 +215,5 @@ def search(
         tried=jnp.where(found, 0, nodes.tried + max_features),
         rule=jnp.where(found, window >> 10 << 8 | cut, NEVER),
         gain=jnp.where(found, gain, 0),
-        ticks=jnp.stack([left.T, (totals - left).T], axis=1).reshape(2 * count, -1),
+        int_weights=jnp.stack([left.T, (totals - left).T], axis=1).reshape(2 * count, -1),
     )

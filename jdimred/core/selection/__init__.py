@@ -14,13 +14,3 @@ from jdimred.core.selection import (
     variance,
 )
 from jdimred.core.selection._support import transform
-
-__all__ = [
-    "collinearity",
-    "embedded",
-    "recursive",
-    "sequential",
-    "transform",
-    "univariate",
-    "variance",
-]

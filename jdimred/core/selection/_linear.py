@@ -9,19 +9,18 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.products import matmul
-from jdimred._numerics.scales import eps, reciprocal, root
-from jdimred._numerics.status import Status, flag, unless_fatal
-from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile, constant
+from jdimred._numerics.arithmetic import eps, matmul, reciprocal, safe_sqrt
+from jdimred._numerics.models import Status, flag, unless_fatal
+from jdimred._numerics.moments import Tile, deviations, residual_dof
+from jdimred._numerics.stages import jit
+from jdimred._numerics.table import ArrayTable, Table, as_supervised
 from jdimred.core import moments
 from jdimred.core._solvers import discriminant
-from jdimred.core._targets import rows_with_target
 from jdimred.core.moments import Moments
 
 # Accuracies this close differ only by rounding.
@@ -34,14 +33,14 @@ _WIDEST_GAP = 12
 class Linear(NamedTuple):
     """The problem on one set of training rows, on columns of unit variance within classes.
 
-    ``scale`` standardises a column, and ``spread`` is then its total standard deviation.
+    ``scale`` standardises a column, and ``std`` is then its total standard deviation.
     ``norm`` turns the scatter into W, shrinkage included; the diagonal of W is 1. Classes are
     scored by accuracy or, given the ``greatest_loss`` that one row may count for, by log loss.
     """
 
     summary: Moments
     scale: Array
-    spread: Array
+    std: Array
     norm: Array
     targets: Array
     log_priors: Array
@@ -63,17 +62,16 @@ class Linear(NamedTuple):
 
     def standardised(self, tile: Tile) -> Array:
         """Each row less the mean of its own class."""
-        return moments.deviations(self.summary.means, self.summary.unit, tile) * (
-            self.summary.unit * self.scale
-        )
+        means, unit = self.summary.means, self.summary.unit
+        return deviations(means, unit, tile) * (unit * self.scale)
 
 
 def _products_with(summary: Moments, column: Array, tile: Tile) -> Array:
-    z = moments.deviations(summary.means, summary.unit, tile)
+    z = deviations(summary.means, summary.unit, tile)
     return matmul(z[:, column] * tile.weights, z)
 
 
-def scatter_row(summary: Moments, train: Rows | None, column: ArrayLike) -> Array:
+def scatter_row(summary: Moments, train: Table | None, column: ArrayLike) -> Array:
     """One row of the scaled scatter: from the rows, if the moments hold only its diagonal."""
     if train is None:
         return summary.scaled_scatter[column]
@@ -88,7 +86,7 @@ def _narrowed(means: Array) -> Array:
     return jnp.put_along_axis(means, order, jnp.cumsum(steps, axis=0), axis=0, inplace=False)
 
 
-@jax.jit
+@jit
 def for_classes(
     summary: Moments,
     priors: ArrayLike | None = None,
@@ -99,41 +97,32 @@ def for_classes(
     """The problem of `jdimred.core.lda`. Unless ``unbiased``, its covariance divides by n."""
     classes = discriminant.weigh_classes(summary.counts, priors, summary.status)
     total = jnp.sum(classes.counts)
-    within_std = summary.spread(jnp.where(unbiased, classes.divisor, total))
+    within_std = summary.std(jnp.where(unbiased, classes.divisor, total))
     _, offsets, active, scale = discriminant.median_offsets(summary, within_std)
     scale = reciprocal(scale)
     standard = _narrowed(offsets * scale)
-    targets, between = (
-        jnp.where(classes.counts[:, None] > 0, standard - matmul(shares, standard), 0)
-        for shares in (classes.priors, classes.counts / total)
-    )
+    present, shares = classes.counts[:, None] > 0, classes.counts / total
+    targets = jnp.where(present, standard - matmul(classes.priors, standard), 0)
+    between = jnp.where(present, standard - matmul(shares, standard), 0)
     amount = jnp.asarray(shrinkage, scale.dtype)
     status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
-    return Linear(
-        summary=summary,
-        scale=scale,
-        spread=root(
-            (summary.spread(total) * scale) ** 2 + matmul(classes.counts / total, between**2)
-        ),
-        norm=active * root(1 - amount) * reciprocal(root(summary.scaled_squares)),
-        targets=targets,
-        log_priors=jnp.log(classes.priors),
-        status=status,
-        greatest_loss=None if greatest_loss is None else jnp.asarray(greatest_loss, scale.dtype),
-    )
+    std = safe_sqrt((summary.std(total) * scale) ** 2 + matmul(shares, between**2))
+    norm = active * safe_sqrt(1 - amount) * reciprocal(safe_sqrt(summary.scaled_squares))
+    loss = None if greatest_loss is None else jnp.asarray(greatest_loss, scale.dtype)
+    return Linear(summary, scale, std, norm, targets, jnp.log(classes.priors), status, loss)
 
 
-@jax.jit
+@jit
 def for_numbers(summary: Moments, last_row: Array) -> Linear:
     """Least squares with an intercept. ``last_row`` is the `scatter_row` of y."""
-    total, status = moments.freedom(summary.counts, summary.status, 0)
-    norm, spread = reciprocal(root(summary.scaled_squares)), summary.spread(total)
-    scale = reciprocal(spread).at[-1].set(1 / jnp.where(spread[-1] > 0, spread[-1], 1))
+    total, status = residual_dof(summary.counts, summary.status, 0)
+    norm, std = reciprocal(safe_sqrt(summary.scaled_squares)), summary.std(total)
+    scale = reciprocal(std).at[-1].set(1 / jnp.where(std[-1] > 0, std[-1], 1))
     targets = (last_row * norm * norm[-1])[None]
-    return Linear(summary, scale, spread * scale, norm, targets, 0 * summary.counts, status)
+    return Linear(summary, scale, std * scale, norm, targets, 0 * summary.counts, status)
 
 
-def pose(summary: Moments, train: Rows | None, n_classes: int | None, **settings: Any) -> Linear:
+def pose(summary: Moments, train: Table | None, n_classes: int | None, **settings: Any) -> Linear:
     """The problem with these moments. It needs their rows only if they are diagonal."""
     if n_classes:
         return for_classes(summary, **settings)
@@ -146,46 +135,36 @@ def loss_of_certainty(dtype: DTypeLike) -> float:
 
 
 def by_log_loss(problem: Linear) -> Linear:
-    greatest = jnp.full_like(
-        problem.status, loss_of_certainty(problem.scale.dtype), problem.scale.dtype
-    )
+    dtype = problem.scale.dtype
+    greatest = jnp.full_like(problem.status, loss_of_certainty(dtype), dtype)
     return problem._replace(greatest_loss=greatest)
 
 
-def pose_rows(train: Rows, n_classes: int | None, log_loss: bool, **settings: Any) -> Linear:
-    problem = pose(moments.accumulate(train, n_classes or 1), None, n_classes, **settings)
+def pose_rows(train: Table, n_classes: int | None, log_loss: bool, **settings: Any) -> Linear:
+    problem = pose(train.moments(n_classes or 1), None, n_classes, **settings)
     return by_log_loss(problem) if log_loss and n_classes else problem
 
 
-def table(
-    x: ArrayLike,
-    y: ArrayLike,
-    weights: ArrayLike | None,
-    dtype: DTypeLike | None,
-    n_classes: int | None,
-) -> ArrayRows:
+def table(x: Any, y: Any, weights: Any, dtype: Any, n_classes: int | None) -> ArrayTable:
     """The rows, with a numeric target as their last column."""
-    rows = rows_with_target(x, y, weights, dtype, n_classes)
-    if n_classes:
-        return ArrayRows(rows.whole(), rows.weights, rows.labels)
-    joined = jnp.concatenate([rows.whole(), rows.labels[:, None]], axis=1)
-    return ArrayRows(joined, rows.weights, constant(rows.n_rows, 0, jnp.int32))
+    table = as_supervised(x, y, weights, dtype, n_classes)
+    return table if n_classes else table.with_target()  # type: ignore[return-value]
 
 
-def split(rows: ArrayRows, folds: ArrayLike, n_folds: int) -> tuple[ArrayRows, ArrayRows]:
+def split(table: ArrayTable, folds: ArrayLike, n_folds: int) -> tuple[ArrayTable, ArrayTable]:
     """Each fold's training and held-out rows, which differ only in their weights (F, n)."""
-    if jnp.shape(folds) != (rows.n_rows,):
-        raise ValueError(f"folds must have shape ({rows.n_rows},), got {jnp.shape(folds)}.")
+    if jnp.shape(folds) != (table.n_rows,):
+        raise ValueError(f"folds must have shape ({table.n_rows},), got {jnp.shape(folds)}.")
     held = jnp.asarray(folds) == jnp.arange(n_folds)[:, None]
-    parts = (jnp.where(held, 0, rows.weights), jnp.where(held, rows.weights, 0))
-    return replace(rows, weights=parts[0]), replace(rows, weights=parts[1])
+    parts = (jnp.where(held, 0, table.weights), jnp.where(held, table.weights, 0))
+    return replace(table, weights=parts[0]), replace(table, weights=parts[1])
 
 
-BY_FOLD = ArrayRows(None, 0, None)  # type: ignore[arg-type]
+BY_FOLD = ArrayTable(None, 0, None)  # type: ignore[arg-type]
 """The axes over which ``vmap`` takes a result of `split`."""
 
 
-def status_of(problems: Linear, test: ArrayRows) -> Array:
+def status_of(problems: Linear, test: ArrayTable) -> Array:
     """The flags of all folds together. Each must hold some rows out."""
     status = lax.reduce_or(problems.status, (0,))
     return unless_fatal(status, flag(jnp.sum(test.weights, axis=1) == 0, Status.TOO_LITTLE_WEIGHT))
@@ -227,15 +206,15 @@ def total(problem: Linear, z: Array, tile: Tile, fitted: Array, cross: Array) ->
     return credit(problem, tile.weights, jnp.sum(threats, axis=1, dtype=z.dtype))
 
 
-def scores(problem: Linear, totals: Array, test: ArrayRows) -> Array:
+def scores(problem: Linear, totals: Array, test: ArrayTable) -> Array:
     """Means over the rows, or R², from what `total` adds up."""
     if not problem.is_numeric:
         return totals / jnp.sum(test.weights)
     target = moments.fit(test.x[:, -1:], weights=test.weights, diagonal=True)
-    return r_squared(totals, (target.spread(1)[0] * problem.scale[-1]) ** 2)
+    return r_squared(totals, (target.std(1)[0] * problem.scale[-1]) ** 2)
 
 
 def r_squared(errors: Any, squares: Any) -> Any:
-    """In JAX or in NumPy. For a constant target it is 1 if there is no error, and else 0."""
-    where, constant = errors.__array_namespace__().where, squares == 0
-    return where(constant, errors == 0, 1 - errors / where(constant, 1, squares))
+    """For a constant target it is 1 if there is no error, and else 0."""
+    constant = squares == 0
+    return (1 - errors / (squares + constant)) * (squares != 0) + constant * (errors == 0)

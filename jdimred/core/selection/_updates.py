@@ -12,16 +12,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jdimred._numerics.control import rarely
-from jdimred._numerics.linear import cholesky
-from jdimred._numerics.products import inner, laid_out, matmul
-from jdimred._numerics.scales import eps, reciprocal
-from jdimred._numerics.tables.rows import Rows, Tile
+from jdimred._numerics import linalg
+from jdimred._numerics.arithmetic import eps, inner, materialize, matmul, reciprocal
+from jdimred._numerics.moments import Tile
+from jdimred._numerics.stages import cond_if_any, jit
+from jdimred._numerics.table import Table
 from jdimred.core.selection import _linear
 from jdimred.core.selection._linear import Linear
 
@@ -40,10 +39,8 @@ class Growing(NamedTuple):
 
     def parts(self, problem: Linear, z: Array) -> tuple[Array, Array, Array, Array, Array]:
         """``z @ coef.T``, ``targets @ coef.T``, and each column's u, c and signed 1 / p."""
-        own, cross = (
-            laid_out(z[:, self.columns]),
-            inner(problem.targets[:, self.columns], self.coef),
-        )
+        own = materialize(z[:, self.columns])
+        cross = inner(problem.targets[:, self.columns], self.coef)
         left = z - matmul(own, self.rows)
         return inner(own, self.coef), cross, left, self.slopes, 1 / self.pivots
 
@@ -66,30 +63,23 @@ class Shrinking(NamedTuple):
         return inner(z, self.coef), cross, matmul(z, self.inverse), self.coef, factor
 
 
-@partial(jax.jit, static_argnames="room")
+@jit
 def empty(problem: Linear, room: int) -> Growing:
     (n_targets, size), dtype = problem.targets.shape, problem.targets.dtype
-    return Growing(
-        columns=jnp.zeros(room, jnp.int32),
-        rows=jnp.zeros((room, size), dtype),
-        coef=jnp.zeros((n_targets, room), dtype),
-        slopes=problem.targets,
-        pivots=jnp.full(size, 1 + cholesky.least_ridge(dtype), dtype),
-    )
+    rows, coef = jnp.zeros((room, size), dtype), jnp.zeros((n_targets, room), dtype)
+    pivots = jnp.full(size, 1 + linalg.least_ridge(dtype), dtype)
+    return Growing(jnp.zeros(room, jnp.int32), rows, coef, problem.targets, pivots)
 
 
 def widened(state: Growing, room: int) -> Growing:
     more = (0, room - len(state.columns))
-    return state._replace(
-        columns=jnp.pad(state.columns, more),
-        rows=jnp.pad(state.rows, (more, (0, 0))),
-        coef=jnp.pad(state.coef, ((0, 0), more)),
-    )
+    rows, coef = jnp.pad(state.rows, (more, (0, 0))), jnp.pad(state.coef, ((0, 0), more))
+    return state._replace(columns=jnp.pad(state.columns, more), rows=rows, coef=coef)
 
 
-@jax.jit
+@jit
 def _added(problem: Linear, state: Growing, place: Array, column: Array, scatter: Array) -> Growing:
-    ridge, pivot = cholesky.least_ridge(scatter.dtype), state.pivots[column]
+    ridge, pivot = linalg.least_ridge(scatter.dtype), state.pivots[column]
     within = scatter * problem.norm * problem.norm[column]
     left = (within - matmul(within[state.columns], state.rows)).at[column].set(pivot)
     row, weight = left / pivot, state.slopes[:, column, None] / pivot
@@ -103,32 +93,28 @@ def _added(problem: Linear, state: Growing, place: Array, column: Array, scatter
     )
 
 
-def with_column(
-    problem: Linear, state: Growing, train: Rows | None, place: Array, column: Array
-) -> Growing:
+def with_column(problem: Linear, state: Growing, train: Any, place: Any, column: Any) -> Growing:
     """The subset with ``column`` at ``place``. ``train`` is as for `_linear.scatter_row`."""
-    return _added(
-        problem, state, place, column, _linear.scatter_row(problem.summary, train, column)
-    )
+    scatter = _linear.scatter_row(problem.summary, train, column)
+    return _added(problem, state, place, column, scatter)
 
 
-@jax.jit
+@jit
 def is_unresolved(problem: Linear, state: Growing) -> Array:
     """Whether the ridge costs a candidate a part of its fit, or rounding could decide a row."""
     own = jnp.max(state.slopes**2, axis=0) / state.pivots * problem.candidates
     fit = own + jnp.max(jnp.sum(problem.targets[:, state.columns] * state.coef, axis=1))
     rounding = eps(own.dtype) ** 0.5
-    close = jnp.any(
-        fit * problem.candidates > (1 - 8 * rounding if problem.is_numeric else 1 / rounding)
-    )
-    return close | jnp.any(cholesky.least_ridge(own.dtype) * own > 3e-3 * fit * state.pivots)
+    limit = 1 - 8 * rounding if problem.is_numeric else 1 / rounding
+    close = jnp.any(fit * problem.candidates > limit)
+    return close | jnp.any(linalg.least_ridge(own.dtype) * own > 3e-3 * fit * state.pivots)
 
 
-@jax.jit
+@jit
 def inverted(within: Array, targets: Array, chosen: Array) -> Shrinking:
     pairs = chosen & chosen[:, None]
     given = jnp.concatenate([targets * chosen, jnp.diag(chosen.astype(within.dtype))])
-    solved = cholesky.solve_semidefinite(jnp.where(pairs, within, 0), given)[0]
+    solved = linalg.solve_semidefinite(jnp.where(pairs, within, 0), given)[0]
     inverse = solved[len(targets) :]
     return Shrinking(chosen, inverse, solved[: len(targets)], jnp.diagonal(inverse))
 
@@ -175,43 +161,25 @@ def removed(
         line = (state.inverse[column] - matmul(run.lines[:, column], run.lines)) * norm * run.chosen
         chosen, diagonal = run.chosen & (jnp.arange(size) != column), run.diagonal - line**2
         coef = (run.coef - run.coef[:, column, None] * norm * line) * chosen
-        return _Run(
-            goes_on=(column >= 0) & (run.length + 1 < most) & ~is_spent(chosen, diagonal),
-            length=run.length + 1,
-            carry=carry,
-            chosen=chosen,
-            coef=coef,
-            diagonal=diagonal,
-            lines=run.lines.at[run.length].set(line),
-            order=run.order.at[run.length].set(column),
-            coefs=run.coefs.at[run.length].set(coef),
-        )
+        goes_on = (column >= 0) & (run.length + 1 < most) & ~is_spent(chosen, diagonal)
+        records = zip((run.lines, run.order, run.coefs), (line, column, coef), strict=True)
+        lists = (earlier.at[run.length].set(new) for earlier, new in records)
+        return _Run(goes_on, run.length + 1, carry, chosen, coef, diagonal, *lists)
 
-    run = _Run(
-        goes_on=jnp.bool(True),
-        length=jnp.int32(0),
-        carry=carry,
-        chosen=state.chosen,
-        coef=state.coef,
-        diagonal=jnp.diagonal(state.inverse),
-        lines=jnp.zeros((most, size), dtype),
-        order=jnp.full(most, -1, jnp.int32),
-        coefs=jnp.zeros((most, *targets.shape), dtype),
-    )
+    lines, coefs = jnp.zeros((most, size), dtype), jnp.zeros((most, *targets.shape), dtype)
+    subset = (state.chosen, state.coef, jnp.diagonal(state.inverse))
+    order = jnp.full(most, -1, jnp.int32)
+    run = _Run(jnp.bool(True), jnp.int32(0), carry, *subset, lines, order, coefs)
     run = lax.while_loop(lambda run: run.goes_on, remove, run)
     pairs = run.chosen & run.chosen[:, None]
     inverse = jnp.where(pairs, state.inverse - matmul(run.lines.T, run.lines), 0)
     usual = Shrinking(run.chosen, inverse, run.coef, state.exact)
     afresh = partial(inverted, within, targets, run.chosen)
-    return (
-        rarely(is_spent(run.chosen, run.diagonal), afresh, usual),
-        run.carry,
-        run.order,
-        run.coefs,
-    )
+    after = cond_if_any(is_spent(run.chosen, run.diagonal), afresh, usual)
+    return after, run.carry, run.order, run.coefs
 
 
-@jax.jit
+@jit
 def without(problem: Linear, state: Shrinking, column: Array) -> Shrinking:
     def pick(*_: Any) -> tuple[None, Array]:
         return None, column.astype(jnp.int32)
@@ -244,6 +212,6 @@ def _candidate_term(problem: Linear, state: Growing | Shrinking, tile: Tile) -> 
     return own, _linear.credit(problem, tile.weights, threats)
 
 
-def totals(problem: Linear, state: Growing | Shrinking, test: Rows) -> tuple[Array, Array]:
+def totals(problem: Linear, state: Growing | Shrinking, test: Table) -> tuple[Array, Array]:
     """`_linear.total` over the rows: for the subset, and (d,) with each column added or taken."""
     return test.sum(Partial(_candidate_term, problem, state))

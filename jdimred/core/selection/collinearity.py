@@ -7,20 +7,18 @@ column of highest VIF goes, again and again.
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.control import rarely
-from jdimred._numerics.linear import cholesky, lapack
-from jdimred._numerics.products import with_diagonal
-from jdimred._numerics.scales import resolution
-from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, as_rows
+from jdimred._numerics import linalg, models
+from jdimred._numerics.arithmetic import resolution, with_diagonal
+from jdimred._numerics.indexing import written
+from jdimred._numerics.models import Status, flag, is_fatal, model, static, unless_fatal
+from jdimred._numerics.stages import cond_if_any, jit, staged
+from jdimred._numerics.table import Table, as_table
 from jdimred.core import correlation
-from jdimred.core._model import model, static
-from jdimred.core.moments import Moments, accumulate
+from jdimred.core.moments import Moments
 from jdimred.core.selection import _updates
 from jdimred.core.selection._support import transform as transform
 
@@ -53,16 +51,16 @@ def _independent(matrix: Array) -> Array:
     """The columns of which the earlier ones leave more than rounding: Cholesky's pivots."""
 
     def pivots(ridge: float) -> Array:
-        factor = lapack.cholesky(with_diagonal(matrix, jnp.diagonal(matrix) + ridge))
+        factor = linalg.cholesky(with_diagonal(matrix, jnp.diagonal(matrix) + ridge))
         return jnp.diagonal(factor) ** 2
 
-    ridge = cholesky.least_ridge(matrix.dtype)
+    ridge = linalg.least_ridge(matrix.dtype)
     found = pivots(ridge)
-    found = rarely(jnp.isnan(found[-1]), partial(pivots, 16 * ridge), found)
+    found = cond_if_any(jnp.isnan(found[-1]), partial(pivots, 16 * ridge), found)
     return ~(found < resolution(matrix.dtype)) & (jnp.diagonal(matrix) > 0)
 
 
-@jax.jit
+@jit
 def fit_moments(moments: Moments, *, threshold: ArrayLike = 10.0) -> CollinearityModel:
     """`fit`, from the moments of the rows."""
     found = correlation.fit_moments(moments)
@@ -84,26 +82,21 @@ def fit_moments(moments: Moments, *, threshold: ArrayLike = 10.0) -> Collinearit
         subset, vif, order, _ = carry
         done = size - jnp.sum(subset.chosen)
         subset, vif, columns, _ = _updates.removed(matrix, none, subset, pick, vif, min(_RUN, size))
-        return (
-            subset,
-            vif,
-            lax.dynamic_update_slice_in_dim(order, columns, done, 0),
-            columns[0] >= 0,
-        )
+        return subset, vif, written(order, done, columns), columns[0] >= 0
 
     order = jnp.nonzero(~chosen, size=size + _RUN, fill_value=-1)[0].astype(jnp.int32)
     start = _updates.inverted(matrix, none, chosen), none[0] + jnp.inf, order, jnp.bool(True)
     subset, vif, order, _ = lax.while_loop(lambda carry: carry[3], run, start)
-    return spoil(CollinearityModel(vif, order[:size], subset.chosen, status, size), status)
+    return models.nan_if_fatal(CollinearityModel(vif, order[:size], subset.chosen, status, size))
 
 
-@partial(jax.jit, static_argnames="dtype")
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     *,
     threshold: ArrayLike = 10.0,
     weights: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> CollinearityModel:
     """Drop columns of ``x`` (n, d) until no VIF is above ``threshold``."""
-    return fit_moments(accumulate(as_rows(x, None, weights, dtype)), threshold=threshold)
+    return fit_moments(as_table(x, None, weights, dtype).moments(), threshold=threshold)

@@ -6,11 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdimred._numerics.status import is_fatal, spoil
+from jdimred._numerics.models import is_fatal, model, nan_if_fatal, static
 from jdimred.core import forest
-from jdimred.core._model import model, static
-from jdimred.core.selection._support import check_count, ranks
-from jdimred.core.selection._support import transform as transform
+from jdimred.core.selection._support import check_count, ranks, transform as transform
 
 AVERAGES: dict[str, Any] = {"mean": jnp.mean, "median": jnp.median}
 
@@ -58,17 +56,14 @@ def choose(
         threshold = "mean" if n_features_to_select is None else -jnp.inf
     if isinstance(threshold, str):
         if threshold not in AVERAGES:
-            raise ValueError(
-                f"threshold must be a number or in {list(AVERAGES)}, got {threshold!r}."
-            )
+            raise ValueError(f"threshold must be a number or in {[*AVERAGES]}, got {threshold!r}.")
         # Rounding can put the mean of equal values above them all.
         threshold = jnp.minimum(AVERAGES[threshold](importances), jnp.max(importances))
     threshold = jnp.asarray(threshold, importances.dtype)
     support = (ranking <= count) & (importances >= threshold) & ~is_fatal(status)
-    found = EmbeddedModel(
-        importances, errors, oob_score, threshold, ranking, support, status, count
-    )
-    return spoil(found, status)
+    measured = (importances, errors, oob_score)
+    found = EmbeddedModel(*measured, threshold, ranking, support, status, count)
+    return nan_if_fatal(found)
 
 
 def fit(

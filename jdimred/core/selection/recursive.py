@@ -15,37 +15,36 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen
-from jdimred._numerics.control import rarely
-from jdimred._numerics.linear.cholesky import solve_semidefinite
-from jdimred._numerics.products import inner, matmul, with_diagonal
-from jdimred._numerics.scales import eps
-from jdimred._numerics.status import is_fatal
-from jdimred._numerics.tables.rows import ArrayRows, Rows, Tile
+from jdimred._numerics.arithmetic import eps, inner, matmul, with_diagonal
+from jdimred._numerics.linalg import solve_semidefinite
+from jdimred._numerics.models import is_fatal
+from jdimred._numerics.moments import Tile
+from jdimred._numerics.stages import cond_if_any, jit, while_loop
+from jdimred._numerics.table import ArrayTable
 from jdimred.core._solvers import within_class
-from jdimred.core.selection import _linear, _path, _updates
+from jdimred.core.selection import _linear, _support, _updates
 from jdimred.core.selection._linear import BY_FOLD, Linear
-from jdimred.core.selection._path import SearchModel
-from jdimred.core.selection._support import check_count
-from jdimred.core.selection._support import transform as transform
+from jdimred.core.selection._support import SearchModel, check_count, transform as transform
 from jdimred.core.selection._updates import Shrinking
 
 _RUN = 64
 
 
-class Elimination(NamedTuple):
-    """``merits`` are from the start of the step that is under way. ``size`` is the first size."""
+class _Elimination(NamedTuple):
+    """``merits`` are from the start of the step under way. ``order`` and ``totals`` are so far."""
 
+    problem: Linear
     subset: Shrinking
     merits: Array
-    size: Array
+    order: Array
+    totals: Array
 
 
 def sizes_visited(n_features: int, count: int, step: int) -> np.ndarray:
     return np.append(np.arange(n_features, count, -step), count)
 
 
-@jax.jit
-def without_dependence(problem: Linear) -> Linear:
+def _without_dependence(problem: Linear) -> Linear:
     """The problem whose targets have nothing along columns' dependence up to rounding.
 
     Such a direction would get huge coefficients, and those would decide which column goes.
@@ -63,35 +62,35 @@ def without_dependence(problem: Linear) -> Linear:
         return problem.targets - matmul(along * ~real, vectors)
 
     leans = within_class.leans_on_dependence(solve_semidefinite(within, targets, purify=True))
-    return problem._replace(targets=rarely(leans, cleaned, problem.targets))
+    return problem._replace(targets=cond_if_any(leans, cleaned, problem.targets))
 
 
-@jax.jit
-def start(problem: Linear, size: ArrayLike) -> Elimination:
-    """The model of the first ``size`` columns."""
-    subset = _updates.inverted(
-        problem.within(), problem.targets, jnp.arange(len(problem.scale)) < size
-    )
-    return Elimination(subset, jnp.zeros_like(problem.spread), jnp.asarray(size, jnp.int32))
+@jit
+def _start(problem: Linear, size: ArrayLike) -> tuple[_Elimination, Array]:
+    """The model of the first ``size`` columns, and its coefficients as a stack of one."""
+    problem, room = _without_dependence(problem), len(problem.scale) + _RUN + 1
+    chosen, zeros = jnp.arange(len(problem.scale)) < size, jnp.zeros(room, problem.scale.dtype)
+    subset = _updates.inverted(problem.within(), problem.targets, chosen)
+    order = jnp.full(room, -1, jnp.int32)
+    return _Elimination(problem, subset, 0 * problem.scale, order, zeros), subset.coef[None]
 
 
-@jax.jit
-def advance(
-    problem: Linear, state: Elimination, count: ArrayLike, step: ArrayLike
-) -> tuple[Elimination, Array, Array]:
-    """Take out a run of columns, down to ``count``. Returns them, then -1s, and each new coef."""
+@jit
+def _advance(state: _Elimination, size: Any, count: Any, step: Any) -> tuple[Any, Array, Array]:
+    """Take out a run of columns. Returns each new coefficient, and the place of their totals."""
+    problem, done = state.problem, jnp.sum(state.order >= 0, dtype=jnp.int32)
 
     def pick(merits: Array, chosen: Array, coef: Array, _: Array) -> tuple[Array, Array]:
-        fresh = (state.size - jnp.sum(chosen)) % step == 0
-        merits = jnp.where(fresh, jnp.sum((coef * problem.spread) ** 2, axis=0), merits)
+        fresh = (size - jnp.sum(chosen)) % step == 0
+        merits = jnp.where(fresh, jnp.sum((coef * problem.std) ** 2, axis=0), merits)
         column = lax.argmin(jnp.where(chosen, jnp.nan_to_num(merits), jnp.inf), 0, jnp.int32)
         return merits, jnp.where(jnp.sum(chosen) > count, column, -1)
 
     most = min(_RUN, len(state.merits))
-    subset, merits, order, coefs = _updates.removed(
-        problem.within(), problem.targets, state.subset, pick, state.merits, most
-    )
-    return Elimination(subset, merits, state.size), order, coefs
+    system = (problem.within(), problem.targets, state.subset)
+    subset, merits, columns, coefs = _updates.removed(*system, pick, state.merits, most)
+    order = lax.dynamic_update_slice_in_dim(state.order, columns, done, 0)
+    return state._replace(subset=subset, merits=merits, order=order), coefs, done + 1
 
 
 def _term(problem: Linear, coefs: Array, tile: Tile) -> Array:
@@ -104,46 +103,37 @@ def _term(problem: Linear, coefs: Array, tile: Tile) -> Array:
     return jax.vmap(of_model)(coefs, fitted)
 
 
-def totals(problem: Linear, coefs: Array, test: Rows) -> Array:
-    """`_linear.total` over the rows, for each of a stack of coefficients."""
-    return test.sum(Partial(_term, problem, coefs), width=coefs.shape[0] * coefs.shape[1])
+@jit
+def _recorded(state: _Elimination, totals: Array, place: ArrayLike) -> _Elimination:
+    return state._replace(totals=lax.dynamic_update_slice_in_dim(state.totals, totals, place, 0))
 
 
-def _eliminate(problem: Linear, test: ArrayRows, count: int, step: int) -> tuple[Array, Array]:
-    """The order of removal, and the score after each removal, from none on."""
-    size = len(problem.scale) - problem.is_numeric
-    problem = without_dependence(problem)
-    state = start(problem, size)
-    sums = jnp.zeros(size + _RUN + 1, test.dtype)
-    sums = sums.at[:1].set(totals(problem, state.subset.coef[None], test))
-
-    def run(carry: tuple[Elimination, Array, Array]) -> tuple[Elimination, Array, Array]:
-        state, order, sums = carry
-        done = jnp.sum(order >= 0)
-        state, columns, coefs = advance(problem, state, count, step)
-        sums = lax.dynamic_update_slice_in_dim(sums, totals(problem, coefs, test), done + 1, 0)
-        return state, lax.dynamic_update_slice_in_dim(order, columns, done, 0), sums
-
-    def unfinished(carry: tuple[Elimination, Array, Array]) -> Array:
-        return (jnp.sum(carry[0].subset.chosen) > count) & ~is_fatal(problem.status)
-
-    order = jnp.full(size + _RUN, -1, jnp.int32)
-    order, sums = lax.while_loop(unfinished, run, (state, order, sums))[1:]
-    return order, _linear.scores(problem, sums, test)
+@jit
+def _is_unfinished(state: _Elimination, count: ArrayLike) -> Array:
+    return (jnp.sum(state.subset.chosen) > count) & ~is_fatal(state.problem.status)
 
 
-@partial(
-    jax.jit,
-    static_argnames=(
-        "n_features_to_select",
-        "n_classes",
-        "step",
-        "n_folds",
-        "best",
-        "log_loss",
-        "dtype",
-    ),
-)
+def eliminate(problem: Linear, test: Any, size: Any, count: Any, step: Any) -> tuple[Array, Array]:
+    """The order in which the first ``size`` columns go, down to ``count``, and then -1s.
+
+    With ``test`` rows, the second result is their `_linear.total` after each removal, from none on.
+    """
+
+    def scored(state: _Elimination, coefs: Array, place: Any) -> _Elimination:
+        if test is None:
+            return state
+        totals = test.sum(Partial(_term, state.problem, coefs), coefs.shape[0] * coefs.shape[1])
+        return _recorded(state, totals, place)
+
+    goes_on, state = (
+        partial(_is_unfinished, count=count),
+        scored(*_start(problem, size), np.int32(0)),
+    )
+    state = while_loop(goes_on, lambda state: scored(*_advance(state, size, count, step)), state)
+    return state.order, state.totals
+
+
+@jit
 def fit(
     x: ArrayLike,
     y: ArrayLike,
@@ -176,22 +166,22 @@ def fit(
     """
     if step < 1 or (folds is None) != (n_folds == 0) or (best and folds is None):
         raise ValueError("step must be positive, and folds come with n_folds. best needs them.")
-    rows = _linear.table(x, y, weights, dtype, n_classes)
-    size = rows.n_features - (not n_classes)
+    table = _linear.table(x, y, weights, dtype, n_classes)
+    size = table.n_features - (not n_classes)
     count = check_count("n_features_to_select", n_features_to_select, size)
     sizes = sizes_visited(size, count, step)
     # A fold that holds nothing out comes last, and gives the order.
-    train, test = _linear.split(rows, 0 * rows.labels - 1 if folds is None else folds, n_folds + 1)
-    test = ArrayRows(rows.x, test.weights.at[-1].set(rows.weights), rows.labels)
+    folds = 0 * table.labels - 1 if folds is None else folds
+    train, test = _linear.split(table, folds, n_folds + 1)
+    test = ArrayTable(table.x, test.weights.at[-1].set(table.weights), table.labels)
 
-    def of_fold(train: ArrayRows, test: ArrayRows) -> tuple[Any, ...]:
-        problem = _linear.pose_rows(
-            train, n_classes, log_loss=log_loss, priors=priors, shrinkage=shrinkage
-        )
-        return problem, *_eliminate(problem, test, count, step)
+    def of_fold(train: ArrayTable, test: ArrayTable) -> tuple[Any, ...]:
+        problem = _linear.pose_rows(train, n_classes, log_loss, priors=priors, shrinkage=shrinkage)
+        order, totals = eliminate(problem, test, size, count, step)
+        return problem, order, _linear.scores(problem, totals, test)
 
     problems, orders, scores = jax.vmap(of_fold, (BY_FOLD, BY_FOLD))(train, test)
     by_fold = scores[: n_folds or 1, size - sizes].T
-    record = _path.record(by_fold, jnp.asarray(sizes), orders[-1, : size - count], size)
+    record = _support.padded(by_fold, sizes, orders[-1, : size - count], size)
     status, width = _linear.status_of(problems, test), size if best else count
-    return _path.settle(*record, status, forward=False, tol=None, best=best, width=width)
+    return _support.settle(record, status, forward=False, tol=None, best=best, width=width)

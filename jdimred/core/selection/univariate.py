@@ -4,24 +4,19 @@
 a = 1 and b = n - 2 for a line.
 """
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.products import matmul
-from jdimred._numerics.scales import reciprocal, root
-from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, Tile
-from jdimred.core import moments
-from jdimred.core._model import model, static
-from jdimred.core._targets import rows_with_target
+from jdimred._numerics import models
+from jdimred._numerics.arithmetic import matmul, reciprocal, safe_sqrt
+from jdimred._numerics.models import Status, flag, is_fatal, model, nan_if_fatal, static
+from jdimred._numerics.moments import Tile, centred_means, deviations, residual_dof
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Table, as_supervised, as_table
 from jdimred.core.moments import Moments
-from jdimred.core.selection._support import check_count, ranks
-from jdimred.core.selection._support import transform as transform
+from jdimred.core.selection._support import check_count, ranks, transform as transform
 
 
 @model
@@ -44,7 +39,7 @@ class UnivariateModel:
 
     scores: Array
     f_statistics: Array
-    freedoms: Array
+    dofs: Array
     ranking: Array
     support: Array
     status: Array
@@ -63,7 +58,7 @@ class ScoredModel:
     width: int = static()
 
 
-@partial(jax.jit, static_argnames="k")
+@jit
 def top(scores: Array, pvalues: Array, *, k: int) -> ScoredModel:
     """Keep the columns of the ``k`` highest scores. NaN comes last."""
     ranking = ranks(scores)
@@ -71,54 +66,58 @@ def top(scores: Array, pvalues: Array, *, k: int) -> ScoredModel:
 
 
 def _ranked(
-    explained: Array, residual: Array, freedoms: Array, status: Array, k: int, scores: Array | None
+    explained: Array, residual: Array, dofs: Array, status: Array, k: int, scores: Array | None
 ) -> UnivariateModel:
     check_count("k", k, len(explained))
-    statistics = jnp.where(explained > 0, explained / residual * freedoms[1] / freedoms[0], 0)
+    statistics = jnp.where(explained > 0, explained / residual * dofs[1] / dofs[0], 0)
     ranking = ranks(statistics)
     scores, support = statistics if scores is None else scores, (ranking <= k) & ~is_fatal(status)
-    return spoil(UnivariateModel(scores, statistics, freedoms, ranking, support, status, k), status)
+    return nan_if_fatal(UnivariateModel(scores, statistics, dofs, ranking, support, status, k))
 
 
-@partial(jax.jit, static_argnames="k")
+@jit
 def fit_moments(summary: Moments, *, k: int) -> UnivariateModel:
     """`fit` for classes, from their moments."""
     counts = summary.counts
     n_classes = jnp.sum(counts > 0, dtype=counts.dtype)
-    status = unless_fatal(summary.status, flag(n_classes < 2, Status.TOO_FEW_CLASSES))
-    divisor, status = moments.freedom(counts, status, n_classes)
-    gaps = moments.centred_means(summary, counts / jnp.sum(counts))[2]
-    within = summary.spread(1)
+    status = models.unless_fatal(summary.status, flag(n_classes < 2, Status.TOO_FEW_CLASSES))
+    divisor, status = residual_dof(counts, status, n_classes)
+    offsets = centred_means(summary, counts / jnp.sum(counts))[2]
+    within = summary.std(1)
     # In this unit neither square can overflow or vanish beside the other.
-    norm = reciprocal(within + jnp.max(jnp.abs(gaps), axis=0))
-    freedoms = jnp.stack([n_classes - 1, divisor])
-    return _ranked(
-        matmul(counts, (gaps * norm) ** 2), (within * norm) ** 2, freedoms, status, k, None
-    )
+    norm = reciprocal(within + jnp.max(jnp.abs(offsets), axis=0))
+    dofs = jnp.stack([n_classes - 1, divisor])
+    explained = matmul(counts, (offsets * norm) ** 2)
+    return _ranked(explained, (within * norm) ** 2, dofs, status, k, None)
+
+
+@jit
+def _of_target(y: Array, weights: Array) -> Moments:
+    return as_table(y[:, None], None, weights).moments(diagonal=True)
 
 
 def _products(columns: Moments, target: Moments, tile: Tile) -> Array:
-    own = moments.deviations(target.means, target.unit, tile._replace(x=tile.labels[:, None]))
-    return matmul(own[:, 0] * tile.weights, moments.deviations(columns.means, columns.unit, tile))
+    own = deviations(target.means, target.unit, tile._replace(x=tile.labels[:, None]))
+    return matmul(own[:, 0] * tile.weights, deviations(columns.means, columns.unit, tile))
 
 
-@partial(jax.jit, static_argnames=("k", "correlation"))
+@jit
 def _fit_line(
     columns: Moments, target: Moments, products: Array, k: int, correlation: bool
 ) -> UnivariateModel:
-    divisor, status = moments.freedom(columns.counts, columns.status | target.status, 2)
+    divisor, status = residual_dof(columns.counts, columns.status | target.status, 2)
     # The products are about the rounded means.
     drifts = [part.mean_residuals[0] / part.unit for part in (columns, target)]
     products = products - columns.counts[0] * drifts[0] * drifts[1]
-    norms = [reciprocal(root(part.scaled_squares)) for part in (columns, target)]
+    norms = [reciprocal(safe_sqrt(part.scaled_squares)) for part in (columns, target)]
     r = jnp.clip(products * norms[0] * norms[1], -1, 1)
-    freedoms = jnp.stack([jnp.ones_like(divisor), divisor])
-    return _ranked(r**2, (1 - r) * (1 + r), freedoms, status, k, r if correlation else None)
+    dofs = jnp.stack([jnp.ones_like(divisor), divisor])
+    return _ranked(r**2, (1 - r) * (1 + r), dofs, status, k, r if correlation else None)
 
 
-@partial(jax.jit, static_argnames=("k", "n_classes", "correlation", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     y: ArrayLike | None,
     *,
     k: int,
@@ -132,11 +131,12 @@ def fit(
     With ``correlation`` the scores of a numeric target are the signed correlations. The choice
     is the same: a correlation of -0.9 is as good as one of 0.9.
     """
-    rows = rows_with_target(x, y, weights, dtype, n_classes)
-    columns = moments.accumulate(rows, n_classes or 1, diagonal=True)
+    table = as_supervised(x, y, weights, dtype, n_classes)
+    columns = table.moments(n_classes or 1, diagonal=True)
     if n_classes:
         if correlation:
             raise ValueError("A correlation needs a numeric target, so leave n_classes out.")
         return fit_moments(columns, k=k)
-    target = moments.fit(rows.labels[:, None], weights=rows.weights, diagonal=True)
-    return _fit_line(columns, target, rows.sum(Partial(_products, columns, target)), k, correlation)
+    target = _of_target(table.labels, table.weights)
+    products = table.sum(Partial(_products, columns, target))
+    return _fit_line(columns, target, products, k, correlation)

@@ -1,17 +1,16 @@
 """Drop the columns that hardly vary."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics.scales import reciprocal
-from jdimred._numerics.status import Status, flag, is_fatal, spoil, unless_fatal
-from jdimred._numerics.tables.rows import Rows, as_rows
-from jdimred.core import columns, moments
-from jdimred.core._model import model, static
+from jdimred._numerics import models
+from jdimred._numerics.arithmetic import reciprocal
+from jdimred._numerics.models import Status, flag, is_fatal, model, static, unless_fatal
+from jdimred._numerics.moments import is_coarse
+from jdimred._numerics.stages import jit, staged
+from jdimred._numerics.table import Table, as_table
+from jdimred.core import columns
 from jdimred.core.columns import Columns
 from jdimred.core.selection._support import transform as transform
 
@@ -34,24 +33,24 @@ class VarianceModel:
     width: int = static()
 
 
-@jax.jit
+@jit
 def _choose(found: Columns, extent: Array | None, threshold: ArrayLike) -> VarianceModel:
-    spread = jnp.where(found.counts > 0, found.spread(found.counts), 0)
-    coarse = moments.is_coarse(found.means, spread, found.data_eps)
+    std = jnp.where(found.counts > 0, found.std(found.counts), 0)
+    coarse = is_coarse(found.means, std, found.data_eps)
     if extent is not None:
-        spread = spread * reciprocal(extent[1] - extent[0])
-    threshold = jnp.asarray(threshold, spread.dtype)
+        std = std * reciprocal(extent[1] - extent[0])
+    threshold = jnp.asarray(threshold, std.dtype)
     # A spread may be too small to square.
-    support = jnp.where(threshold == 0, spread > 0, spread**2 > threshold)
+    support = jnp.where(threshold == 0, std > 0, std**2 > threshold)
     unusable = ~jnp.any(support) | ~(threshold >= 0)
     status = unless_fatal(found.status, flag(unusable, Status.BAD_SETTING))
     status = unless_fatal(status, flag(coarse, Status.COARSE_COLUMN))
-    return spoil(VarianceModel(spread**2, support & ~is_fatal(status), status, len(spread)), status)
+    return models.nan_if_fatal(VarianceModel(std**2, support & ~is_fatal(status), status, len(std)))
 
 
-@partial(jax.jit, static_argnames=("by_range", "skip_nan", "dtype"))
+@staged
 def fit(
-    x: ArrayLike | Rows,
+    x: ArrayLike | Table,
     *,
     threshold: ArrayLike = 0.0,
     by_range: bool = False,
@@ -61,12 +60,9 @@ def fit(
 ) -> VarianceModel:
     """Keep the columns of ``x`` (n, d) whose variance is above ``threshold``.
 
-    With ``by_range`` it is the variance after scaling to [0, 1]. With ``skip_nan``, NaN is a gap
-    and each column is judged by the cells it has.
+    With ``by_range`` it is the variance after scaling to [0, 1]. With ``skip_nan``, NaN is a
+    missing value and each column is judged by the cells it has.
     """
-    rows = as_rows(x, None, weights, dtype)
-    if skip_nan:
-        found = columns.accumulate(rows)
-    else:
-        found = columns.of_moments(moments.accumulate(rows, diagonal=True))
-    return _choose(found, columns.extent(rows) if by_range else None, threshold)
+    table = as_table(x, None, weights, dtype)
+    found = columns.of_rows(table, skip_nan)
+    return _choose(found, columns.extent(table) if by_range else None, threshold)

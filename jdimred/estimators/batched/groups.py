@@ -1,85 +1,131 @@
-"""Fit the members of a batch in groups that share one compiled program."""
+"""Fit the members of a batch, or of a stack of streams, in groups that share one program."""
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import jax
 import numpy as np
 
-from jdimred._runtime import batches, memory
+from jdimred._numerics.models import FATAL
+from jdimred._runtime import batches, executor
 from jdimred._runtime.batches import Batch
-from jdimred._runtime.single import Job
-from jdimred.core import FATAL
-from jdimred.estimators._support.base import Estimator
-from jdimred.estimators.batched.members import Members
+from jdimred._runtime.executor import Dataset, Group
+from jdimred._runtime.method import Job
+from jdimred.estimators import _streams
+from jdimred.estimators._base import Estimator, Schema
+from jdimred.estimators._streams import Stream, Streaming, Summariser
+from jdimred.estimators.batched.members import Members, count_present, read_batch
 
 # A stack compiles for one shape only, so it can afford buckets that pad less.
 STACKED_STEPS = 8
 
-
-class Group(NamedTuple):
-    """Stacked models of one shape, and the place among them of each member that they serve."""
-
-    models: Any
-    members: np.ndarray
-    places: np.ndarray
+Reasons = dict[int, str]
+Fits = tuple[list[Group], Reasons]
 
 
-def _plan(template: Estimator, members: Members, n_classes: int) -> list[tuple[Job, np.ndarray]]:
+def _group_of(results: list[Any], members: np.ndarray) -> Group:
+    return Group(batches.stack(results), members, np.arange(len(members)))
+
+
+def _plan(template: Estimator, members: Members, schema: Schema) -> list[tuple[Job, np.ndarray]]:
     """The distinct jobs, each with the members that take it."""
-    steps = None if isinstance(members.xs, jax.Array) else STACKED_STEPS if members.stacked else 1
     if members.stacked:
-        n_rows, n_features = members.shapes[0].tolist()
-        return [(template._job(n_rows, n_features, n_classes, steps), members.usable)]
+        steps = None if isinstance(members.xs, jax.Array) else STACKED_STEPS
+        return [(template._job(int(members.shapes[0, 0]), schema, steps), members.usable)]
+
+    @cache
+    def job_for(n_rows: int, n_features: int) -> Job:
+        return template._job(n_rows, replace(schema, n_features=n_features), 1)
+
     members.attempt(lambda index: template._check_size(*members.shapes[index].tolist()))
-    by_shape = defaultdict(list)
-    jobs: dict[Any, Job] = {}
-    served: dict[Any, list[int]] = defaultdict(list)
+    plans: dict[Any, tuple[Job, list[int]]] = {}
     for index in members.usable.tolist():
-        by_shape[tuple(members.shapes[index].tolist())].append(index)
-    for (n_rows, n_features), indices in by_shape.items():
-        job = template._job(n_rows, n_features, n_classes, steps)
-        key = (job.shape, job.settings.get("n_landmarks"))
-        jobs.setdefault(key, job)
-        served[key] += indices
-    return [(jobs[key], np.sort(served[key])) for key in jobs]
+        job = job_for(*members.shapes[index].tolist())
+        plans.setdefault((job.shape, job.settings.get("n_landmarks")), (job, []))[1].append(index)
+    return [(job, np.array(served)) for job, served in plans.values()]
 
 
-def fit_groups(
-    template: Estimator, members: Members, batch: Batch, classes: Any, names: Any
-) -> tuple[list[Group], dict[int, str]]:
-    """Fit the usable members, refitting those that a stricter job may help."""
+def _reviewed(
+    template: Estimator, groups: list[Group], data: Any, names: Any, errors: Reasons
+) -> Fits:
+    """The groups without the members that failed, which go to ``errors``, and any cautions."""
+    usable, cautions = [], Reasons()
+    for models, served, places in groups:
+        statuses = np.asarray(models.status)[places]
+        for status in set(statuses.tolist()) - {0}:
+            alike = statuses == status
+            if status & FATAL:
+                failed = served[alike].tolist()
+                errors |= {at: str(template._failure(status, data(at), names)) for at in failed}
+                continue
+            # Only the first member's text is ever shown.
+            first = batches.take(models, int(places[alike][0])), data(int(served[alike][0]))
+            if text := " ".join(text for _, text in template._cautions(*first, names)):
+                cautions |= dict.fromkeys(served[alike].tolist(), text)
+        if (kept := statuses & FATAL == 0).any():
+            usable.append(Group(models, served[kept], places[kept]))
+    if not usable:
+        raise ValueError(f"No dataset could be fitted. Dataset 0: {errors[0]}")
+    return usable, cautions
+
+
+def fit_groups(template: Estimator, members: Members, batch: Batch, schema: Schema) -> Fits:
+    """Fit the usable members. Returns their groups, and what some of them should know."""
     if np.any(members.shapes[:, 0] == members.shapes[:, 1]):
         members.attempt(lambda index: template._check_table(batch[index].x))
-    if template._fits_alone:
-        alone = members.attempt(lambda index: template._fit_alone(batch[index], classes, names))
-        served = members.usable
-        stacked = batches.stack([alone[index] for index in served]) if served.size else None
-        return [Group(stacked, served, np.arange(len(served)))] if served.size else [], {}
     groups: list[Group] = []
-    cautions: dict[int, str] = {}
-    n_classes = 0 if classes is None else len(classes)
-    pending = _plan(template, members, n_classes) if members.usable.size else []
-    while pending:
-        job, served = pending.pop()
-        like = batches.like_member(members.xs, served[0])
-        memory.require(template._need(job), job.dtype(like))
-        models = batches.fit(job, batch, served)
-        statuses = np.asarray(models.status)
-        done = statuses == 0
-        for status in np.unique(statuses[~done]).tolist():
-            places = np.flatnonzero(statuses == status)
-            if again := template._retry(job, status, like):
-                pending.append((again, served[places]))
-            elif status & FATAL:
-                for index in served[places].tolist():
-                    members.errors[index] = template._failure(status, batch[index], names)
-            else:
-                done[places] = True
-                # Only the first member's text is ever shown.
-                first = batches.take(models, int(places[0])), batch[int(served[places[0]])]
-                if text := " ".join(text for _, text in template._cautions(*first, names)):
-                    cautions |= dict.fromkeys(served[places].tolist(), text)
-        if done.any():
-            groups.append(Group(models, served[done], np.flatnonzero(done)))
-    return groups, cautions
+    if template._fits_alone:
+        alone = members.attempt(lambda index: template._fit_alone(batch[index], schema))
+        if (served := members.usable).size:
+            groups = [_group_of([alone[at] for at in served], served)]
+    elif members.usable.size:
+        for job, served in _plan(template, members, schema):
+            job.require_memory()
+            groups += executor.settle(job, served, lambda job, at: batches.fit(job, batch, at))
+    return _reviewed(template, groups, batch.__getitem__, schema.names, members.errors)
+
+
+def _stacked(groups: list[Group], size: int) -> Any:
+    """The moments of all members, which are empty for those in no group."""
+
+    def stack(*leaves: Any) -> np.ndarray:
+        out = np.zeros((size, *leaves[0].shape[1:]), leaves[0].dtype)
+        for group, leaf in zip(groups, leaves, strict=True):
+            out[group.members] = np.asarray(leaf)[group.places]
+        return out
+
+    summary = jax.tree.map(stack, *(group.models for group in groups))
+    return replace(summary, unit=np.where(summary.unit > 0, summary.unit, 1))
+
+
+def stream_of_chunks(
+    template: Any, members: Members, ys: Any, weights: Any, columns: Any
+) -> Stream:
+    """The stream of one chunk for each member. A bad chunk adds nothing, but an error."""
+    reader = Summariser(template._method, precise=True)
+    batch, schema = read_batch(members, ys, weights, reader, columns)
+    groups = fit_groups(reader, members, batch, schema)[0]
+    return Stream(_stacked(groups, len(members)), count_present(members, batch), schema)
+
+
+def stream_of_fitted(fitted: dict[int, Streaming], size: int) -> Stream:
+    """The stream that continues these members' fits."""
+    streams: list[Any] = [estimator._stream_so_far() for estimator in fitted.values()]
+    served, n_rows = np.array(list(fitted)), np.zeros(size, np.int64)
+    n_rows[served] = [stream.n_rows for stream in streams]
+    summary = _stacked([_group_of([stream.summary for stream in streams], served)], size)
+    return Stream(summary, n_rows, streams[0].schema)
+
+
+def solve_streams(template: Estimator, stream: Stream) -> tuple[list[Group], Reasons, Reasons]:
+    """The models, what some members should know, and why those without a model failed."""
+    schema, shapes = stream.schema, np.zeros((len(stream.n_rows), 2), int)
+    members = Members([], shapes, [], {}, None)
+    members.attempt(lambda at: template._check_size(int(stream.n_rows[at]), schema.n_features))
+    groups = _streams.solve(template, stream, members.usable) if members.usable.size else []
+
+    def data(index: int) -> Dataset:
+        return _streams.stand_in(batches.take(stream.summary, index), schema.dtype)
+
+    return *_reviewed(template, groups, data, schema.names, members.errors), members.errors

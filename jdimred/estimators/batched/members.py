@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdimred._runtime import placement
 from jdimred._runtime.batches import Batch, PerMember, like_member
-from jdimred.estimators._support import inputs
-from jdimred.estimators._support.base import Estimator, column_names
+from jdimred._tables import placement
+from jdimred.estimators import _inputs as inputs
+from jdimred.estimators._base import Estimator, Schema
 
 NOT_A_BATCH = (
     "A batch is a (datasets, rows, columns) array or a sequence of tables. "
@@ -42,10 +42,6 @@ class Members:
     def usable(self) -> np.ndarray:
         everyone = np.arange(len(self))
         return np.delete(everyone, list(self.errors)) if self.errors else everyone
-
-    @property
-    def dtype(self) -> np.dtype:
-        return placement.result_dtype(like_member(self.xs, self.usable[0]))
 
     def attempt(self, check: Callable[[int], Any]) -> list[Any]:
         """``check(index)`` of each usable member, and None for those that are not or fail it."""
@@ -82,7 +78,8 @@ def read_tables(value: Any) -> Members:
     if not given:
         raise ValueError("The batch is empty.")
     device = given[0].sharding if isinstance(given[0], jax.Array) else None
-    members = Members([], np.zeros((len(given), 2), int), [*map(column_names, given)], {}, device)
+    names = [inputs.column_names(table) for table in given]
+    members = Members([], np.zeros((len(given), 2), int), names, {}, device)
     tables = members.attempt(lambda index: inputs.table(given[index]))
     dtypes = {placement.result_dtype(tables[index]) for index in members.usable}
     dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=placement.FLOAT64)
@@ -94,9 +91,8 @@ def read_tables(value: Any) -> Members:
 def per_member(name: str, value: Any, count: int) -> Any:
     """One entry a member: a single vector or number is shared by all."""
     value = inputs.as_array(value)
-    value = (
-        placement.to_numpy(value) if hasattr(value, "shape") or np.isscalar(value) else list(value)
-    )
+    is_array = hasattr(value, "shape") or np.isscalar(value)
+    value = placement.to_numpy(value) if is_array else list(value)
     if getattr(value, "ndim", 1) == 0:
         return np.broadcast_to(value, (count,))
     if len(value) and np.ndim(value[0]) == 0:
@@ -115,55 +111,52 @@ def read_weights(members: Members, value: Any) -> Any:
     return members.attempt(lambda i: inputs.weights(given[i], (int(members.shapes[i, 0]),)))
 
 
-def read_labels(members: Members, value: Any, weights: Any, continuous: bool = False) -> Any:
+def read_labels(members: Members, value: Any, weights: Any, kind: str = "classes") -> Any:
     if value is None:
         raise ValueError("This estimator requires ys to be passed, but it is None.")
     given = per_member("ys", value, len(members))
     whole = members.stacked and getattr(given, "shape", None) == members.xs.shape[:2]  # type: ignore[union-attr]
-    if whole and given.dtype.kind not in "fO" and not isinstance(weights, list):
+    is_plain = whole and given.dtype.kind not in "fO" and not isinstance(weights, list)
+    if is_plain and kind != "numbers":
         return given
 
     def checked(index: int) -> np.ndarray:
-        labels = inputs.labels(given[index], members.shapes[index, 0])
-        inputs.check_labels(labels, None if weights is None else weights[index], continuous)
-        return labels
+        own = None if weights is None else weights[index]
+        return inputs.target_vector(kind, given[index], members.shapes[index, 0], own)
 
     return members.attempt(checked)
 
 
 def read_batch(
-    members: Members, ys: Any, sample_weight: Any, template: Estimator
-) -> tuple[Batch, Any]:
-    """The batch with its weights and class codes, and the classes of all members together."""
-    weights = read_weights(members, sample_weight)
-    if not (template._supervised or template._uses_labels(ys)):
-        return Batch(members.xs, None, weights), None
-    labels = read_labels(members, ys, weights, template._takes_numbers)
+    members: Members, ys: Any, sample_weight: Any, template: Estimator, columns: Any
+) -> tuple[Batch, Schema]:
+    """The batch with its weights and targets. Its classes are those of all members together."""
+    weights, kind = read_weights(members, sample_weight), template._target_kind(ys)
+    labels = None if kind == "none" else read_labels(members, ys, weights, kind)
+    usable, classes, n_targets = members.usable, None, 0
     if isinstance(labels, np.ndarray):
-        classes, codes = template._encode(labels, weights, inputs.is_categorical(ys))
-        return Batch(members.xs, codes, weights), classes
-    usable = members.usable
-    if not usable.size:
-        return Batch(members.xs, None, weights), None
-    if len({labels[index].dtype.kind in "US" for index in usable}) > 1:
-        labels = [None if part is None else part.astype(object) for part in labels]
-    joined = None if weights is None else np.concatenate([weights[index] for index in usable])
-    together = np.concatenate([labels[index] for index in usable])
-    classes, codes = template._encode(together, joined, inputs.is_categorical(ys))
-    for index, part in zip(
-        usable, np.split(codes, np.cumsum(members.shapes[usable, 0])[:-1]), strict=True
-    ):
-        labels[index] = part
-    return Batch(members.xs, labels, weights), classes
+        classes, labels = template._encode(labels, weights, inputs.is_categorical(ys))
+    elif labels is not None and usable.size:
+        parts = [labels[index] for index in usable]
+        if len({part.dtype.kind in "US" for part in parts}) > 1:
+            parts = [part.astype(object) for part in parts]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError("Every dataset's y must have the same number of columns.")
+        joined = None if weights is None else np.concatenate([weights[index] for index in usable])
+        classes, codes = template._encode(np.concatenate(parts), joined, inputs.is_categorical(ys))
+        n_targets, ends = sum(parts[0].shape[1:]), np.cumsum(members.shapes[usable, 0])
+        for index, part in zip(usable, np.split(codes, ends[:-1]), strict=True):
+            labels[index] = part
+    dtype = placement.result_dtype(like_member(members.xs, usable[0] if usable.size else 0))
+    return Batch(members.xs, labels, weights), Schema(
+        columns[0], columns[1], classes, dtype, n_targets
+    )
 
 
 def count_present(members: Members, batch: Batch) -> np.ndarray:
     """The rows of each member that have weight, and 0 for one that is not usable."""
     counts, usable = np.zeros(len(members), np.int64), members.usable
     weights = batch.weights
-    counts[usable] = (
-        members.shapes[usable, 0]
-        if weights is None
-        else [np.count_nonzero(weights[i]) for i in usable]
-    )
+    sizes = members.shapes[usable, 0]
+    counts[usable] = sizes if weights is None else [np.count_nonzero(weights[i]) for i in usable]
     return counts

@@ -2,22 +2,18 @@
 
 import numbers
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 from sklearn import config_context
 from sklearn.feature_selection import SelectorMixin
-from sklearn.utils import get_tags
 
-from jdimred._runtime import placement
-from jdimred._runtime.placement import AnyArray
-from jdimred._runtime.single import Dataset
-from jdimred._runtime.tables import host_maps
-from jdimred.core import selection
-from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Estimator, Schema, looks_wrong
+from jdimred._runtime.executor import Dataset
+from jdimred._tables import linear, placement
+from jdimred._tables.placement import AnyArray
+from jdimred.estimators import _inputs as inputs, _messages as messages
+from jdimred.estimators._base import Estimator, Fitted
 
 
 class Steps(Fitted):
@@ -40,11 +36,6 @@ class Kept(Fitted):
         return np.asarray(np.sum(np.asarray(model.support), axis=-1))
 
 
-def require_finite(x: Any, weights: np.ndarray | None, names: Any, gaps: str | None = "") -> None:
-    if looks_wrong(x) and (reason := messages.non_finite(x, weights, names, gaps)):
-        raise reason
-
-
 def how_many(name: str, value: Any, n_features: int, words: str) -> int:
     """A number of columns, given as a count or a share. ``words`` are the other valid values."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -61,8 +52,6 @@ def how_many(name: str, value: Any, n_features: int, words: str) -> int:
 class Selector(SelectorMixin, Estimator):
     """An estimator whose model has a ``support``. Kept cells pass through untouched."""
 
-    _core = selection
-
     support_ = Fitted()
 
     def _get_support_mask(self) -> np.ndarray:
@@ -74,18 +63,15 @@ class Selector(SelectorMixin, Estimator):
     def _trimmed(self, model: Any, width: int) -> Any:
         return replace(model, width=width)
 
-    def _input_width(self, model: Any, inverse: bool) -> int:
-        return model.support.shape[-1]
-
     def transform(self, X: Any) -> Any:
         """The kept columns of ``X`` (n, d), in their order."""
         table = self._checked(X, inverse=False)
-        if not isinstance(table, jax.core.Tracer) and looks_wrong(table):
-            gaps = None if get_tags(self).input_tags.allow_nan else ""
-            require_finite(table, None, getattr(self, "feature_names_in_", None), gaps)
+        if not isinstance(table, jax.core.Tracer):
+            names = getattr(self, "feature_names_in_", None)
+            messages.require_finite(table, None, names, self._missing_advice)
         given = inputs.sparse_table(X) if hasattr(X, "nse") else inputs.as_array(X)
         if type(given) is np.ndarray and inputs.is_real(given) and self._n_features_out:
-            return host_maps.take_columns(given, np.asarray(self.model_.support).nonzero()[0])
+            return linear.take_columns(given, np.asarray(self.model_.support).nonzero()[0])
         if not isinstance(given, jax.Array):
             with config_context(assume_finite=True):
                 return super().transform(given)
@@ -104,17 +90,13 @@ class Selector(SelectorMixin, Estimator):
 class SupervisedSelector(Selector):
     """A selector for classes or for a numeric target."""
 
-    _supervised = True
-    _takes_numbers = True
     target: str
 
-    def _target_kind(self) -> str:
+    def _wanted_target(self) -> str:
         return inputs.choice("target", self.target, ("auto", "classes", "numeric"))
 
-    def _encode(
-        self, labels: np.ndarray, weights: Any, categorical: bool
-    ) -> tuple[np.ndarray | None, np.ndarray]:
-        kind = self._target_kind()
+    def _encode(self, labels: np.ndarray, weights: Any, categorical: bool) -> tuple[Any, Any]:
+        kind = self._wanted_target()
         present = np.ones(labels.shape, bool) if weights is None else weights != 0
         if kind == "auto":
             kind = "classes" if categorical or inputs.are_classes(labels[present]) else "numeric"
@@ -127,24 +109,6 @@ class SupervisedSelector(Selector):
                 return None, values
             inputs.check_labels(values, weights, continuous=categorical)
         return inputs.encode(labels, weights)
-
-    def _adopt(self, model: Any, schema: Schema, width: int) -> Self:
-        self.__dict__.pop("classes_", None)
-        return super()._adopt(model, schema, width)
-
-    def _fit_by_host(self, X: Any, y: Any, sample_weight: Any, **extra: Any) -> Self:
-        """`fit`, for a selector that `_fits_alone`."""
-        data, schema = self._dataset(X, y, sample_weight)
-        model = self._fit_alone(data, schema.classes, schema.names, **extra)
-        if isinstance(X, jax.Array):
-            with placement.precision(placement.FLOAT64):
-                model = jax.device_put(model, next(iter(X.devices())))
-        return self._adopt(model, schema, int(self._widths(model, None, schema.n_features)))
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = self._supervised
-        return tags
 
 
 def centred_target(data: Dataset) -> np.ndarray:

@@ -1,34 +1,50 @@
-"""What a wrapper searches on: the data, the model and the score."""
+"""What a wrapper searches on: the data, the model and the score, and their rows on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
+import jax
 import numpy as np
+import sklearn
 from sklearn import discriminant_analysis, linear_model
 from sklearn.base import BaseEstimator, RegressorMixin, is_classifier, is_regressor
 from sklearn.metrics import check_scoring, log_loss
 from sklearn.utils import get_tags
 
-from jdimred._numerics import hardware
-from jdimred._runtime import buckets, calls, placement
-from jdimred._runtime.placement import FLOAT32, FLOAT64
-from jdimred._runtime.single import Dataset
-from jdimred.core import Status
+from jdimred._numerics.models import FATAL, Status
+from jdimred._numerics.table import ArrayTable, Table
+from jdimred._numerics.tuning import current
+from jdimred._runtime import executor, programs
+from jdimred._runtime.driver import in_stages
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Need, require_memory
+from jdimred._tables import placement, threads
+from jdimred._tables.host import HostTable
+from jdimred._tables.placement import FLOAT32, FLOAT64, is_large, lengthened
 from jdimred.core._solvers.within_class import ROWS_PER_COLUMN, is_real_direction
-from jdimred.core.selection import _linear, _path
-from jdimred.estimators._support import messages
-from jdimred.estimators._support import scoring as scorers
-from jdimred.estimators._support.problem import Folds, Problem, fit_clone, split
-from jdimred.estimators.lda import LinearDiscriminantAnalysis
-from jdimred.estimators.selection._base import Steps, SupervisedSelector, require_finite
+from jdimred.core.moments import Moments
+from jdimred.core.selection import _linear, _support
+from jdimred.core.selection._linear import Linear, r_squared
+from jdimred.estimators import _messages as messages, _scoring as scorers
+from jdimred.estimators._base import Schema
+from jdimred.estimators._problem import Folds, Problem, fit_clone, split
+from jdimred.estimators.discriminant import LinearDiscriminantAnalysis
+from jdimred.estimators.selection._base import Steps, SupervisedSelector, centred_target
 
 _CHEAP_CELLS = 1 << 15
 # Updates compare every class with every other, for many subsets at once.
 _MAX_UPDATED_CLASSES = 1024
+# Until this version scikit-learn's default LDA divided by n - K. Its other solvers divide by n.
+_SVD_IS_UNBIASED = tuple(map(int, sklearn.__version__.split(".")[:2])) < (1, 9)
 _CLASS_SCORES = (None, "accuracy", "neg_log_loss")
 _NUMBER_SCORES = (None, "r2", "neg_mean_squared_error", "neg_root_mean_squared_error")
+Result = TypeVar("Result")
+
+LARGE_CELLS = 1 << 23
+_SMALL_CELLS = 1 << 16
 
 
 class _LeastSquares(RegressorMixin, BaseEstimator):
@@ -51,14 +67,6 @@ class _LeastSquares(RegressorMixin, BaseEstimator):
         return self.level_ + (x - self.mean_) @ self.coef_
 
 
-@cache
-def _is_unbiased(solver: str) -> bool:
-    """Whether scikit-learn's LDA divides by n - K, which depends on its version and solver."""
-    peer = discriminant_analysis.LinearDiscriminantAnalysis(solver=solver)
-    # The gap is 4 and the scatter 4, so the slope is the divisor.
-    return bool(peer.fit([[0.0], [2], [4], [6]], [0, 0, 1, 1]).coef_[0, 0] < 3)
-
-
 def _as_linear(estimator: Any, n_classes: int) -> tuple[dict[str, Any], float] | None:
     """The settings with which rank-one updates equal this model, and the rows it needs a column."""
     kind = type(estimator)
@@ -76,7 +84,7 @@ def _as_linear(estimator: Any, n_classes: int) -> tuple[dict[str, Any], float] |
     if kind is discriminant_analysis.LinearDiscriminantAnalysis:
         plain = (estimator.shrinkage, estimator.priors, estimator.covariance_estimator)
         if all(setting is None for setting in plain) and estimator.tol <= 1e-4:
-            return {"unbiased": _is_unbiased(estimator.solver)}, 1
+            return {"unbiased": estimator.solver == "svd" and _SVD_IS_UNBIASED}, 1
     return None
 
 
@@ -134,7 +142,7 @@ class Task:
             return -log_loss(y, outputs["predict_proba"], labels=self.problem.classes, **keywords)
         if self.is_by_r2:
             errors = np.sum((y - outputs["predict"]) ** 2 * (1 if weights is None else weights))
-            return float(_linear.r_squared(errors, self.pooled_squares))
+            return float(r_squared(errors, self.pooled_squares))
         return outputs
 
     def scores(self, outcomes: Sequence[Any]) -> np.ndarray:
@@ -152,9 +160,8 @@ class Task:
         if type(self.estimator) is LinearDiscriminantAnalysis:
             # Constant columns change nothing, and save compiling for every width.
             width = max(x.shape[1], self.estimator.n_components or 0, 16)
-            x = placement.resized(
-                x, 1, (buckets.power_of_four if x.size <= _CHEAP_CELLS else buckets.round_up)(width)
-            )
+            bucket = placement.power_of_four if x.size <= _CHEAP_CELLS else placement.round_up
+            x = placement.resized(x, 1, bucket(width))
 
         fitted = fit_clone(self.estimator, *self._part(x, train))
         return fitted, None if test is None else self._outcome(fitted, *self._part(x, test))
@@ -173,22 +180,26 @@ class Wrapper(SupervisedSelector):
     sizes_ = Steps("sizes", 0)
 
     @property
-    def _supervised(self) -> bool:  # type: ignore[override]
-        if self.estimator is None:
-            return True
-        # A pipeline does not say that its last step needs a target.
-        tags = get_tags(self.estimator)
-        return tags.target_tags.required or tags.estimator_type in ("classifier", "regressor")
+    def _missing_advice(self) -> str | None:  # type: ignore[override]
+        allowed = self.estimator is not None and get_tags(self.estimator).input_tags.allow_nan
+        return None if allowed else ""
 
-    def _target_kind(self) -> str:
+    def _target_kind(self, y: Any) -> str:
+        tags = None if self.estimator is None else get_tags(self.estimator)
+        # A pipeline does not say that its last step needs a target.
+        predicts = tags is None or tags.estimator_type in ("classifier", "regressor")
+        return "either" if predicts or get_tags(self.estimator).target_tags.required else "none"
+
+    def _wanted_target(self) -> str:
         if self.estimator is not None and is_classifier(self.estimator):
             return "classes"
         if self.estimator is not None and is_regressor(self.estimator):
             return "numeric"
-        return super()._target_kind()
+        return super()._wanted_target()
 
-    def _task(self, data: Dataset, classes: np.ndarray | None, names: Any, groups: Any) -> Task:
+    def _task(self, data: Dataset, schema: Schema, groups: Any) -> Task:
         x, estimator = np.asarray(data.x), self.estimator
+        classes, names = schema.classes, schema.names
         if estimator is None:
             estimator = _LeastSquares() if classes is None else LinearDiscriminantAnalysis()
         # Categories may be fractions, which no classifier takes for labels.
@@ -196,8 +207,8 @@ class Wrapper(SupervisedSelector):
         y = data.labels if classes is None or fractions else classes[data.labels]
         problem = Problem.of(estimator, x, y, groups, data.weights)
         if problem.n_classes == 1:
-            raise ValueError(messages.failure(Status.TOO_FEW_CLASSES, data, names))
-        require_finite(x, data.weights, names, None if get_tags(self).input_tags.allow_nan else "")
+            self._require_usable(Status.TOO_FEW_CLASSES, data, names)
+        messages.require_finite(x, data.weights, names, self._missing_advice)
         known = self.scoring in (_NUMBER_SCORES if classes is None else _CLASS_SCORES)
         updates = known and problem.n_classes <= _MAX_UPDATED_CLASSES
         linear = _as_linear(estimator, problem.n_classes) if updates else None
@@ -211,21 +222,126 @@ class Wrapper(SupervisedSelector):
         ``sample_weight`` holds repeat counts, in fitting and in scoring. Rows of one of the
         ``groups`` (n,) stay in one fold.
         """
-        return self._fit_by_host(X, y, sample_weight, groups=groups)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        if self.estimator is not None:
-            tags.input_tags.allow_nan = get_tags(self.estimator).input_tags.allow_nan
-        return tags
+        return self._fit(X, y, sample_weight, groups=groups)
 
 
-def settled(
-    by_fold: Any, sizes: Any, order: Any, n_features: int, **rule: Any
-) -> _path.SearchModel:
+def settled(by_fold: Any, sizes: Any, order: Any, n_features: int, **rule: Any) -> Any:
     """The model of a finished search, from its scores (steps, folds)."""
-    record = _path.record(np.array(by_fold), np.array(sizes), np.array(order), n_features)
-    with placement.precision(FLOAT64 if hardware.has_float64() else FLOAT32):
-        settings = rule | {"width": n_features}
-        found = calls.call(_path.settle, *record, np.int32(0), settings=settings, effort=0)
-        return placement.to_host(found)
+    # Padded here, so that one program serves any number of steps.
+    steps = np.full((n_features, np.shape(by_fold)[1]), np.nan), np.zeros(n_features, np.int32)
+    moves = np.full(n_features, -1, np.int32)
+    steps[0][: len(sizes)], steps[1][: len(sizes)], moves[: len(order)] = by_fold, sizes, order
+    with placement.precision(placement.widest_dtype()), in_stages(0):
+        model = _support.settle((*steps, moves), np.int32(0), width=n_features, **rule)
+        return placement.to_host(model)
+
+
+class Placed:
+    """Some columns of a task's table, with a numeric target as the last, in a working dtype."""
+
+    def __init__(self, task: Task, columns: np.ndarray, dtype: np.dtype = FLOAT64) -> None:
+        problem, x = task.problem, task.problem.x
+        x = x if len(columns) == x.shape[1] else x[:, columns]
+        self.task, self.dtype = task, dtype if current().has_float64 else FLOAT32
+        is_small, width = x.size <= _SMALL_CELLS, x.shape[1] + (not problem.n_classes)
+        if is_small or not problem.n_classes:
+            # Constant columns change nothing, and save compiling for every width.
+            width = placement.round_up(max(width, 16)) if is_small else width
+            x = placement.padded(x, (len(x), width), dtype)
+        if not problem.n_classes:
+            x[:, -1] = centred_target(Dataset(x, problem.y, problem.weights))
+        if executor.must_narrow(placement.result_dtype(x)):
+            x = executor.narrowed(x, executor.centre(Dataset(x, None, problem.weights), True))
+        self.x = x
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with placement.precision(self.dtype), executor.sharing_cores(self.x.shape[1]):
+            yield
+
+    def run(self, function: Callable[..., Result], *data: Any, **settings: Any) -> Result:
+        """Compiled whole, or stage by stage if it reads a table that stays on the host."""
+        if any(isinstance(part, HostTable) for part in data):
+            with in_stages():
+                return function(*data, **settings)
+        opt_level = current().opt_level(self.x.size)
+        return programs.call(function, *data, settings=settings, opt_level=opt_level)
+
+    def each(self, work: Callable[[int], Result], count: int) -> list[Result]:
+        """``work`` of each fold, side by side if that pays."""
+        pays = current().on_host and 2 * _SMALL_CELLS < self.x.size <= LARGE_CELLS
+        workers = threads.cores() if pays else 1
+        return threads.each(lambda fold: jax.block_until_ready(work(fold)), count, workers)
+
+    def _rows(self, x: np.ndarray, chosen: Any, room: int) -> Table:
+        in_windows = self.x.size > LARGE_CELLS and is_large(x)
+        steps = 1 if room * x.shape[1] <= 2 * _SMALL_CELLS else 4
+        # Leaving one out makes as many copies as there are rows, so those are not padded.
+        size = placement.round_up(max(room, 256), steps) if room > 1 else 1
+        size = placement.power_of_four(room) if in_windows else size
+        labels = lengthened(self.task.problem.codes[chosen], size, np.dtype(np.int32))
+        weights = lengthened(self.task.problem.weights[chosen], size, self.dtype)
+        if in_windows:
+            return (executor.table_for(x) or HostTable)(x, labels, weights)
+        return jax.device_put(ArrayTable(placement.padded(x, (size, x.shape[1])), weights, labels))  # type: ignore[arg-type]
+
+    def copy_of(self, chosen: np.ndarray, room: int) -> Table:
+        """These rows alone, in a shape that any ``room`` rows share."""
+        return self._rows(self.x[chosen], chosen, room)
+
+    @cached_property
+    def _whole(self) -> Table:
+        return self._rows(self.x, slice(None), len(self.x))
+
+    def view_of(self, chosen: np.ndarray) -> Table:
+        """The whole table, in which the other rows have no weight."""
+        whole, weights = self._whole, np.zeros(self._whole.n_rows, self.dtype)
+        np.add.at(weights, chosen, self.task.problem.weights[chosen])
+        if isinstance(whole, ArrayTable):
+            return replace(whole, weights=jax.device_put(weights))
+        return (executor.table_for(self.x) or HostTable)(self.x, np.asarray(whole.labels), weights)
+
+    def require_room(self, count: int) -> None:
+        """Refuse a table for which ``count`` inverses cannot be held."""
+        width = self.x.shape[1]
+        what = f"the inverse of a {width:,} x {width:,} matrix"
+        way = "Search forward, or drop columns with a filter first."
+        require_memory(Need((2 * count + 3) * width**2, what, way), self.dtype)
+
+    def moments(self, rows: Table, diagonal: bool = False) -> Moments:
+        n_classes = self.task.problem.n_classes or 1
+        return self.run(type(rows).moments, rows, n_classes=n_classes, diagonal=diagonal)
+
+    def pose(self, summary: Moments, train: Table | None = None) -> Linear | None:
+        """The problem with these moments, or None if the model would solve it in its own way."""
+        problem, linear = self.task.problem, self.task.linear or {}
+        posed = self.run(_linear.pose, summary, train, n_classes=problem.n_classes, **linear)
+        if (status := int(posed.status)) & FATAL:
+            data = Dataset(problem.x, problem.y, problem.weights if problem.weighted else None)
+            reason = messages.failure(status, data, self.task.names)
+            raise ValueError(f"The training rows of a fold cannot be fitted. {reason}")
+        # scikit-learn's LDA overlooks a column that has no spread within classes.
+        separating = (np.asarray(posed.norm) == 0) & (np.asarray(posed.scale) > 0)
+        overlooks = type(self.task.estimator) is discriminant_analysis.LinearDiscriminantAnalysis
+        return None if overlooks and separating.any() else posed
+
+    def scorer(self, posed: Linear, test: np.ndarray) -> Callable[[Any], np.ndarray]:
+        """What turns the core's totals over these rows into the task's scores."""
+        weights, scoring = self.task.problem.weights[test], self.task.scoring
+        total = weights.sum()
+        if not posed.is_numeric:
+            return lambda totals: np.asarray(totals, FLOAT64) / total
+        y = self.x[test, -1].astype(FLOAT64) - self.x[test[0], -1]
+        scale = float(np.asarray(posed.scale)[-1])
+        squares = weights @ ((y - weights @ y / total) * scale) ** 2
+        if self.task.pool is not None:
+            squares = self.task.pooled_squares * scale**2
+
+        def scores(totals: Any) -> np.ndarray:
+            errors = np.asarray(totals, FLOAT64)
+            if scoring in (None, "r2"):
+                return r_squared(errors, squares)
+            rmse = np.sqrt(errors / total) / scale
+            return -rmse if "root" in scoring else -(rmse**2)
+
+        return scores

@@ -1,35 +1,31 @@
 """Selectors that need no model: `VarianceThreshold`, `SelectKBest` and `VIFSelector`."""
 
 import warnings
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import KW_ONLY, replace
+from typing import Any
 
 import numpy as np
 from scipy import special
 from sklearn import feature_selection
 
-from jdimred._numerics import hardware
-from jdimred._runtime import calls, placement
-from jdimred._runtime.memory import Need
-from jdimred._runtime.placement import FLOAT64, AnyArray
-from jdimred._runtime.single import Dataset, Job
-from jdimred.core import Status
+from jdimred._numerics.models import Status
+from jdimred._numerics.tuning import current
+from jdimred._runtime.driver import in_stages
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Job, Method, Need, skipping_nan
+from jdimred._tables import placement
+from jdimred._tables.placement import FLOAT64, AnyArray
 from jdimred.core.selection import collinearity, univariate, variance
-from jdimred.estimators._support import inputs, messages
-from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.base import Schema
-from jdimred.estimators.scaler import StandardScaler
+from jdimred.estimators import _inputs as inputs, _messages as messages
+from jdimred.estimators._base import Fitted, Schema, estimator
 from jdimred.estimators.selection._base import Selector, Steps, SupervisedSelector, centred_target
 
-_SCORES = {
-    "auto": "auto",
-    "f_classif": "classes",
-    "f_regression": "numeric",
-    "r_regression": "numeric",
-}
+_SCORES = {"auto": "auto", "f_classif": "classes"}
+_SCORES |= dict.fromkeys(("f_regression", "r_regression"), "numeric")
 _STANDARDISED = "Standardising makes every variance 1, which leaves nothing to choose by."
 
 
+@estimator(Method("VarianceThreshold", variance, reads_sparse=True, retry=skipping_nan))
 class VarianceThreshold(Selector):
     """Drop the columns whose variance is at most a threshold. NaN is skipped.
 
@@ -46,16 +42,21 @@ class VarianceThreshold(Selector):
     variances_ : (d,)
         After any scaling, dividing by the total weight.
     support_ : (d,) bool
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.VarianceThreshold(0.2).fit(X).get_support(indices=True)
+    array([0, 2, 3])
     """
 
-    _core = variance
-    _reads_sparse = True
+    threshold: float = 0.0
+    _: KW_ONLY
+    scale: str | None = None
+
+    _missing_advice = None
 
     variances_ = Fitted()
-
-    def __init__(self, threshold: float = 0.0, *, scale: str | None = None):
-        self.threshold = threshold
-        self.scale = scale
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         if self.scale is True or str(self.scale).startswith(("st", "z")):
@@ -63,12 +64,7 @@ class VarianceThreshold(Selector):
         by_range = inputs.choice("scale", self.scale, (None, "range")) is not None
         return {"threshold": inputs.real("threshold", self.threshold, 0), "by_range": by_range}
 
-    _rescue = StandardScaler._rescue
-
-    def _gaps(self) -> None:
-        return None
-
-    def _failure(self, status: int, data: Dataset, names: Any) -> str:
+    def _failure(self, status: int, data: Dataset, names: Any) -> str | ValueError:
         if status != Status.BAD_SETTING:
             return super()._failure(status, data, names)
         single = " X has 1 sample." if data.x.shape[0] == 1 else ""
@@ -83,12 +79,13 @@ class VarianceThreshold(Selector):
             found.append((UserWarning, f"{_STANDARDISED} Apply this selector before the scaler."))
         return found
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
+
+def _inverse_need(job: Job) -> Need:
+    what = f"the inverse of a {job.shape[1]:,} x {job.shape[1]:,} matrix"
+    return Need(5 * job.shape[1] ** 2, what, "Drop columns with another filter first.")
 
 
+@estimator(Method("VIFSelector", collinearity, memory_needed=_inverse_need))
 class VIFSelector(Selector):
     """Drop constant, duplicate and collinear columns, until no VIF is above a threshold.
 
@@ -107,30 +104,28 @@ class VIFSelector(Selector):
     order_ : (dropped,)
         The columns as they were dropped.
     support_ : (d,) bool
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.VIFSelector().fit(X).get_support(indices=True)
+    array([0, 1, 3])
     """
 
-    _core = collinearity
+    threshold: float = 10.0
 
     vif_ = Fitted()
     order_ = Steps("order", -1)
 
-    def __init__(self, threshold: float = 10.0):
-        self.threshold = threshold
-
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         # The columns in question are those that float32 cannot invert.
-        dtype = FLOAT64 if hardware.has_float64() else None
+        dtype = FLOAT64 if current().has_float64 else None
         return {"threshold": inputs.real("threshold", self.threshold, 1), "dtype": dtype}
 
-    def _factored(self, shape: tuple[int, int]) -> int:
-        return shape[1]
+    def _job(self, n_rows: int, schema: Schema, steps: int | None, pairwise: bool = False) -> Job:
+        return replace(super()._job(n_rows, schema, steps), largest_factorisation=schema.n_features)
 
-    def _need(self, job: Job) -> Need:
-        size = job.shape[1]
-        what = f"the inverse of a {size:,} x {size:,} matrix"
-        return Need(5 * size**2, what, "Drop columns with another filter first.")
-
-    def _failure(self, status: int, data: Dataset, names: Any) -> str:
+    def _failure(self, status: int, data: Dataset, names: Any) -> str | ValueError:
         if status & Status.CONSTANT_COLUMN:
             return "Every column of X is constant, so none can be kept."
         return super()._failure(status, data, names)
@@ -142,10 +137,11 @@ class _PValues(Fitted):
     def read(self, model: Any, dtype: np.dtype, width: int, stacked: bool = False) -> AnyArray:
         if isinstance(model, univariate.ScoredModel):
             return super().read(model, dtype, width, stacked)
-        freedoms = np.moveaxis(np.asarray(model.freedoms, FLOAT64), -1, 0)[..., None]
-        return special.fdtrc(*freedoms, np.asarray(model.f_statistics, FLOAT64))
+        dofs = np.moveaxis(np.asarray(model.dofs, FLOAT64), -1, 0)[..., None]
+        return special.fdtrc(*dofs, np.asarray(model.f_statistics, FLOAT64))
 
 
+@estimator(Method("SelectKBest", univariate, "either", reads_sparse=True))
 class SelectKBest(SupervisedSelector):
     """Keep the k columns that tell most about the target, each on its own.
 
@@ -166,33 +162,34 @@ class SelectKBest(SupervisedSelector):
         1 for the best. Ties go to the lowest index.
     support_ : (d,) bool
     classes_ : (K,), if y was read as classes
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.SelectKBest(k=2).fit(X, y).get_support(indices=True)
+    array([2, 3])
     """
 
-    _core = univariate
-    _reads_sparse = True
+    score_func: Any = "auto"
+    _: KW_ONLY
+    k: int | str = 10
 
     scores_ = Fitted()
     pvalues_ = _PValues()
     ranking_ = Fitted()
 
-    def __init__(self, score_func: Any = "auto", *, k: int | str = 10):
-        self.score_func = score_func
-        self.k = k
-
     def _score_name(self) -> str | None:
         """None for a function of the user's."""
         if not callable(self.score_func):
             return inputs.choice("score_func, if not a function,", self.score_func, _SCORES)
-        known = (
-            name for name in _SCORES if getattr(feature_selection, name, None) is self.score_func
-        )
+        known = (own for own in _SCORES if getattr(feature_selection, own, None) is self.score_func)
         return next(known, None)
 
     @property
     def _fits_alone(self) -> bool:  # type: ignore[override]
         return self._score_name() is None
 
-    def _target_kind(self) -> str:
+    def _wanted_target(self) -> str:
         return _SCORES[self._score_name() or "auto"]
 
     def _count(self, n_features: int) -> int:
@@ -214,22 +211,16 @@ class SelectKBest(SupervisedSelector):
             data = replace(data, labels=centred_target(data))
         return data, schema
 
-    def _fit_alone(self, data: Dataset, classes: np.ndarray | None, names: Any) -> Any:
+    def _fit_alone(self, data: Dataset, schema: Schema) -> Any:
         if data.weights is not None:
             raise ValueError("A score_func of your own cannot be given sample_weight.")
-        y = data.labels if classes is None else classes[data.labels]
+        y = data.labels if schema.classes is None else schema.classes[data.labels]
         found = self.score_func(data.x, y)
-        scores, pvalues = (
-            found if isinstance(found, tuple | list) and len(found) == 2 else (found, None)
-        )
+        is_pair = isinstance(found, tuple | list) and len(found) == 2
+        scores, pvalues = found if is_pair else (found, None)
         scores, size = np.asarray(scores, FLOAT64), data.x.shape[1]
         if scores.shape != (size,):
             raise ValueError(f"score_func must give {size} scores, got shape {scores.shape}.")
         pvalues = np.full(size, np.nan) if pvalues is None else np.asarray(pvalues, FLOAT64)
-        with placement.precision(FLOAT64 if hardware.has_float64() else placement.FLOAT32):
-            settings = {"k": self._count(size)}
-            return placement.to_host(calls.call(univariate.top, scores, pvalues, settings=settings))
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
-        """Score the columns of ``X`` (n, d) against ``y`` (n,). Weights are repeat counts."""
-        return (self._fit_by_host if self._fits_alone else super().fit)(X, y, sample_weight)
+        with placement.precision(placement.widest_dtype()), in_stages():
+            return placement.to_host(univariate.top(scores, pvalues, k=self._count(size)))

@@ -1,6 +1,6 @@
 """The `RFE` estimator."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from operator import attrgetter
 from typing import Any, Self
 
@@ -10,23 +10,21 @@ from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Method
 from jdimred._runtime.progress import tracked
-from jdimred._runtime.single import Dataset
 from jdimred.core.selection import recursive
-from jdimred.estimators._support import inputs
-from jdimred.estimators._support.attributes import Fitted
-from jdimred.estimators._support.problem import fit_clone
+from jdimred.estimators import _inputs as inputs
+from jdimred.estimators._base import Fitted, Schema, estimator
+from jdimred.estimators._problem import fit_clone
 from jdimred.estimators.scaler import StandardScaler
 from jdimred.estimators.selection._base import Kept, how_many
-from jdimred.estimators.selection._placed import Placed
-from jdimred.estimators.selection._task import Task, Wrapper, settled
+from jdimred.estimators.selection._task import Placed, Task, Wrapper, settled
 
 Path = tuple[list[int], list[Any]]
 
 
-def _by_updates(
-    task: Task, kept: np.ndarray, train: np.ndarray, test: Any, count: int, step: int
-) -> Path | None:
+def _by_updates(task: Task, kept: Any, train: Any, test: Any, count: int, step: int) -> Path | None:
     """The order of removal and the score at each step; None if the model has to be refitted."""
     placed = Placed(task, kept)
     placed.require_room(1)
@@ -35,28 +33,13 @@ def _by_updates(
         problem = placed.pose(placed.moments(rows))
         if problem is None:
             return None
-        problem = placed.run(recursive.without_dependence, problem)
-        held_out = rows if test is train or test is None else placed.copy_of(test, len(test))
-        state = placed.run(recursive.start, problem, np.int32(len(kept)))
-        order: list[int] = []
-        totals: list[Any] = []
-
-        def score(coefs: Any, length: int) -> None:
-            if test is not None:
-                found = placed.run(recursive.totals, problem, coefs, held_out)
-                totals.extend(np.asarray(found)[:length])
-
-        score(np.asarray(state.subset.coef)[None], 1)
-        while len(kept) - len(order) > count:
-            limits = np.int32(count), np.int32(step)
-            state, columns, coefs = placed.run(recursive.advance, problem, state, *limits)
-            columns = [column for column in columns.tolist() if column >= 0]
-            order += kept[columns].tolist()
-            score(coefs, len(columns))
-    if test is None:
-        return order, []
-    scores = placed.scorer(problem, test)(totals)
-    return order, list(scores[len(kept) - recursive.sizes_visited(len(kept), count, step)])
+        own = test is not None and test is not train
+        held_out = placed.copy_of(test, len(test)) if own else None if test is None else rows
+        limits = map(np.int32, (len(kept), count, step))
+        order, totals = map(np.asarray, placed.run(recursive.eliminate, problem, held_out, *limits))
+    places = len(kept) - recursive.sizes_visited(len(kept), count, step)
+    scores = [] if test is None else list(placed.scorer(problem, test)(totals[places]))
+    return kept[order[order >= 0]].tolist(), scores
 
 
 def _merits(fitted: Any, getter: Any, size: int) -> np.ndarray:
@@ -84,9 +67,7 @@ def _as_seen(task: Task, train: np.ndarray) -> np.ndarray:
     return (problem.x - scaler.mean_ * getattr(model, "fit_intercept", True)) / scaler.scale_
 
 
-def _eliminate(
-    task: Task, train: np.ndarray, test: Any, count: int, step: int, getter: Any
-) -> Path:
+def _eliminate(task: Task, train: Any, test: Any, count: int, step: int, getter: Any) -> Path:
     """Refit until updates can take over. ``test`` is None if no scores are wanted."""
     problem, standardised = task.problem, None
     kept = np.arange(problem.x.shape[1])
@@ -101,9 +82,8 @@ def _eliminate(
         if standardised is None:
             standardised = _as_seen(task, train)
         fitted, score = task.refit(standardised[:, kept], train, test)
-        weakest = np.argsort(_merits(fitted, getter, len(kept)), kind="stable")[
-            : len(kept) - following
-        ]
+        merits = _merits(fitted, getter, len(kept))
+        weakest = np.argsort(merits, kind="stable")[: len(kept) - following]
         order, scores = order + kept[weakest].tolist(), [*scores, score]
         kept = np.delete(kept, weakest)
     return order, scores
@@ -114,14 +94,14 @@ def _through(method: str) -> Any:
 
     def call(self: "RFE", X: Any, *arguments: Any, **keywords: Any) -> Any:
         check_is_fitted(self, "estimator_")
-        return getattr(self.estimator_, method)(
-            np.asarray(self.transform(X)), *arguments, **keywords
-        )
+        kept = np.asarray(self.transform(X))
+        return getattr(self.estimator_, method)(kept, *arguments, **keywords)
 
     call.__name__, call.__doc__ = method, f"``estimator_.{method}`` on the kept columns of ``X``."
     return available_if(lambda self: hasattr(self.estimator, method))(call)
 
 
+@estimator(Method("RFE", recursive, "either"))
 class RFE(Wrapper):
     """Recursive feature elimination: drop the columns that a model weighs least, and refit.
 
@@ -162,7 +142,22 @@ class RFE(Wrapper):
     estimator_
         If an estimator was given, its fit to the kept columns, in their own units.
     classes_ : (K,), if y was read as classes
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.RFE(n_features_to_select=2).fit(X, y).get_support(indices=True)
+    array([2, 3])
     """
+
+    estimator: Any = None
+    _: KW_ONLY
+    n_features_to_select: float | str | None = None
+    step: float = 1
+    scoring: Any = None
+    cv: Any = None
+    target: str = "auto"
+    importance_getter: Any = "auto"
 
     ranking_ = Fitted()
     n_features_ = Kept()
@@ -172,26 +167,7 @@ class RFE(Wrapper):
     predict_log_proba = _through("predict_log_proba")
     decision_function = _through("decision_function")
 
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        n_features_to_select: float | str | None = None,
-        step: float = 1,
-        scoring: Any = None,
-        cv: Any = None,
-        target: str = "auto",
-        importance_getter: Any = "auto",
-    ):
-        self.estimator = estimator
-        self.n_features_to_select = n_features_to_select
-        self.step = step
-        self.scoring = scoring
-        self.cv = cv
-        self.target = target
-        self.importance_getter = importance_getter
-
-    def _fit_alone(self, data: Dataset, classes: Any, names: Any, groups: Any = None) -> Any:
+    def _fit_alone(self, data: Dataset, schema: Schema, groups: Any = None) -> Any:
         size, wanted = data.x.shape[1], self.n_features_to_select
         best = wanted == "best"
         wanted = 1 if best else 0.5 if wanted is None else wanted
@@ -200,10 +176,7 @@ class RFE(Wrapper):
             step = max(int(self.step * size), 1)
         else:
             step = min(inputs.count("step, if not a share,", self.step) or 1, size)
-        task, settings = (
-            self._task(data, classes, names, groups),
-            (count, step, self.importance_getter),
-        )
+        task, settings = self._task(data, schema, groups), (count, step, self.importance_getter)
         present = np.flatnonzero(task.problem.weights)
         if self.cv is None and not best:
             order, scores = _eliminate(task, present, present, *settings)
@@ -211,10 +184,8 @@ class RFE(Wrapper):
         else:
             task, folds = task.on_folds(5 if self.cv is None else self.cv)
             parts = ((folds.train(i), folds.test(i)) for i in range(len(folds)))
-            by_fold = [
-                _eliminate(task, *part, *settings)[1]
-                for part in tracked(parts, len(folds), "Folds")
-            ]
+            shown = tracked(parts, len(folds), "Folds")
+            by_fold = [_eliminate(task, *part, *settings)[1] for part in shown]
             order = _eliminate(task, present, None, *settings)[0]
         sizes = recursive.sizes_visited(size, count, step)
         by_step = [*map(task.scores, zip(*by_fold, strict=True))]
@@ -232,9 +203,7 @@ class RFE(Wrapper):
             x = np.asarray(inputs.table(X))[:, self.get_support()]
             weights = inputs.weights(sample_weight, x.shape[:1])
             present = slice(None) if weights is None else weights != 0
-            y, weights = (
-                None if part is None else np.asarray(part).ravel()[present] for part in (y, weights)
-            )
+            y, weights = (v if v is None else np.asarray(v).ravel()[present] for v in (y, weights))
             self.estimator_ = fit_clone(self.estimator, x[present], y, weights)
         return self
 

@@ -1,29 +1,27 @@
 """The `SequentialFeatureSelector` estimator."""
 
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from dataclasses import KW_ONLY, replace
+from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
-from jdimred._numerics import hardware
-from jdimred._runtime import buckets, placement
-from jdimred._runtime.batches import take
-from jdimred._runtime.placement import FLOAT32, FLOAT64
-from jdimred._runtime.progress import tracked
-from jdimred._runtime.single import Dataset
+from jdimred._numerics.tuning import current
+from jdimred._runtime.batches import stack, take
+from jdimred._runtime.driver import HostDriver
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Method
+from jdimred._tables import placement
+from jdimred._tables.placement import FLOAT32, FLOAT64
 from jdimred.core import folds as core_folds
-from jdimred.core.selection import _linear, _updates
-from jdimred.estimators._support import inputs
-from jdimred.estimators._support.problem import Folds
+from jdimred.core.selection import _linear, _updates, sequential
+from jdimred.estimators import _inputs as inputs
+from jdimred.estimators._base import Schema, estimator
+from jdimred.estimators._problem import Folds
 from jdimred.estimators.selection._base import Kept, how_many
-from jdimred.estimators.selection._placed import LARGE_CELLS, Placed
-from jdimred.estimators.selection._task import Task, Wrapper, settled
+from jdimred.estimators.selection._task import LARGE_CELLS, Placed, Task, Wrapper, settled
 
-_LEAST_ROOM = 16
+_MIN_ROOM = 16
 
 
 class _Folded:
@@ -37,19 +35,15 @@ class _Folded:
         """``most`` is the largest subset of a forward search, and None for a backward one."""
         self.placed, self.columns, self.most, self.size = placed, columns, most, 0
         count, (n_rows, width) = len(folds), placed.x.shape
+        tests = [folds.test(i) for i in range(count)]
         lazy = most is not None and count * width**2 > max(n_rows * width, LARGE_CELLS // 8)
         if most is None:
             placed.require_room(count)
         with placed.working():
-            self.tests = [
-                placed.copy_of(folds.test(i), int(folds.sizes.max())) for i in range(count)
-            ]
+            self.tests = [placed.copy_of(test, int(folds.sizes.max())) for test in tests]
             self.trains = [placed.view_of(folds.train(i)) if lazy else None for i in range(count)]
             if placed.x.size > LARGE_CELLS and folds.trains is None and not lazy:
-                parts = jax.tree.map(
-                    lambda *each: jnp.stack(each), *map(placed.moments, self.tests)
-                )
-                merged = core_folds.without_each(parts)
+                merged = core_folds.without_each(stack([*map(placed.moments, self.tests)]))
                 summaries = [take(merged, i) for i in range(count)]
             else:
                 views = [self.trains[i] or placed.view_of(folds.train(i)) for i in range(count)]
@@ -57,9 +51,7 @@ class _Folded:
             self.problems: list[Any] = list(map(placed.pose, summaries, self.trains))
             self.is_faithful = all(problem is not None for problem in self.problems)
             if self.is_faithful:
-                self.scorers = [
-                    placed.scorer(self.problems[i], folds.test(i)) for i in range(count)
-                ]
+                self.scorers = list(map(placed.scorer, self.problems, tests))
                 self.states = self._each(self._start)
 
     def _each(self, work: Any) -> list[Any]:
@@ -67,9 +59,7 @@ class _Folded:
             return self.placed.each(work, len(self.problems))
 
     def _room(self) -> int:
-        return min(
-            buckets.round_up(max(self.size + 1, _LEAST_ROOM)), max(self.most or 0, _LEAST_ROOM)
-        )
+        return max(min(placement.round_up(self.size + 1), self.most or 0), _MIN_ROOM)
 
     def _start(self, fold: int) -> Any:
         if self.most is None:
@@ -78,13 +68,11 @@ class _Folded:
 
     def is_unresolved(self) -> bool:
         """Whether a search in float32 has to go on in float64."""
-        if self.placed.dtype == FLOAT64 or not hardware.has_float64():
+        if self.placed.dtype == FLOAT64 or not current().has_float64:
             return False
         return any(self._each(lambda i: _updates.is_unresolved(self.problems[i], self.states[i])))
 
-    def scores(
-        self, candidates: np.ndarray, log_loss: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, candidates: Any, log_loss: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The scores (folds,) of the subset, and those (candidates, folds) of each step from it."""
 
         def totals(fold: int) -> Any:
@@ -105,9 +93,8 @@ class _Folded:
                 return run(_updates.without, problem, state, at)
             if len(state.columns) < self._room():
                 state = run(_updates.widened, state, room=self._room())
-            return run(
-                _updates.with_column, problem, state, self.trains[fold], np.int32(self.size), at
-            )
+            place = np.int32(self.size)
+            return run(_updates.with_column, problem, state, self.trains[fold], place, at)
 
         self.states = self._each(moved)
         self.size += 1
@@ -157,43 +144,38 @@ class _Search:
             return folded.scores(np.zeros(0, int))[0]
         return _refitted(self.task, self.folds, self.chosen)
 
-    def _scores(self, candidates: np.ndarray, folded: _Folded | None, log_loss: bool) -> np.ndarray:
-        if folded:
-            return folded.scores(candidates, log_loss)[1]
+    def scores(self, wanted: np.ndarray, log_loss: bool) -> np.ndarray:
+        """`sequential.Subsets.scores`."""
+        found, candidates = np.full((len(self.folds), len(wanted)), -np.inf), wanted.nonzero()[0]
+        if folded := self.folded if log_loss else self._updating():
+            found[:, candidates] = folded.scores(candidates, log_loss)[1].T
+            return found
         task = replace(self.task, scoring="neg_log_loss") if log_loss else self.task
         subsets = (self.chosen ^ (np.arange(len(self.chosen)) == column) for column in candidates)
         work = (delayed(_refitted)(task, self.folds, subset) for subset in subsets)
-        return np.array(Parallel(self.n_jobs)(work))
+        found[:, candidates] = np.transpose(Parallel(self.n_jobs)(work))
+        return found
 
-    @cached_property
-    def _chance(self) -> float:
+    def move(self, index: int, column: int) -> Self:
+        self.order.append(int(column))
+        self.chosen[column] = self.forward
+        if self.folded:
+            self.folded.move(column)
+        return self
+
+    def chance(self) -> float:
         """The accuracy of naming the largest class, if ties there can go by the log loss."""
         task, problem = self.task, self.task.problem
         if task.scoring is not None or not hasattr(task.estimator, "predict_proba"):
             return -np.inf
         tests = map(self.folds.test, range(len(self.folds)))
-        counts = [
-            np.bincount(problem.codes[t], problem.weights[t], problem.n_classes) for t in tests
-        ]
+        codes, weights = problem.codes, problem.weights
+        counts = [np.bincount(codes[test], weights[test], problem.n_classes) for test in tests]
         # scikit-learn's log loss needs every class in every fold.
         return np.mean([c.max() / c.sum() for c in counts]) if np.all(counts) else -np.inf
 
-    def step(self) -> np.ndarray:
-        """Make the best move, and return its score on each fold."""
-        candidates, folded = np.flatnonzero(self.chosen != self.forward), self._updating()
-        scores = self._scores(candidates, folded, log_loss=False)
-        means = scores.mean(axis=1)
-        best = int(np.argmax(means))
-        tied = np.flatnonzero(means >= means[best] - _linear.TIE)
-        if len(tied) > 1 and means[best] <= self._chance + _linear.TIE:
-            best = tied[np.argmax(self._scores(candidates[tied], folded, True).mean(axis=1))]
-        self.order.append(int(candidates[best]))
-        self.chosen[candidates[best]] = self.forward
-        if folded:
-            folded.move(self.order[-1])
-        return scores[best]
 
-
+@estimator(Method("SequentialFeatureSelector", sequential, "either"))
 class SequentialFeatureSelector(Wrapper):
     """Add, or take out, the column that leaves the best cross-validated score, one at a time.
 
@@ -229,32 +211,27 @@ class SequentialFeatureSelector(Wrapper):
     n_features_to_select_ : int
     support_ : (d,) bool
     classes_ : (K,), if y was read as classes
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.SequentialFeatureSelector(n_features_to_select=1).fit(X, y).order_.tolist()
+    [3]
     """
+
+    estimator: Any = None
+    _: KW_ONLY
+    n_features_to_select: float | str = "auto"
+    tol: float | None = None
+    direction: str = "forward"
+    scoring: Any = None
+    cv: Any = 5
+    target: str = "auto"
+    n_jobs: int | None = None
 
     n_features_to_select_ = Kept()
 
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        n_features_to_select: float | str = "auto",
-        tol: float | None = None,
-        direction: str = "forward",
-        scoring: Any = None,
-        cv: Any = 5,
-        target: str = "auto",
-        n_jobs: int | None = None,
-    ):
-        self.estimator = estimator
-        self.n_features_to_select = n_features_to_select
-        self.tol = tol
-        self.direction = direction
-        self.scoring = scoring
-        self.cv = cv
-        self.target = target
-        self.n_jobs = n_jobs
-
-    def _fit_alone(self, data: Dataset, classes: Any, names: Any, groups: Any = None) -> Any:
+    def _fit_alone(self, data: Dataset, schema: Schema, groups: Any = None) -> Any:
         forward = inputs.choice("direction", self.direction, ("forward", "backward")) == "forward"
         size, wanted = data.x.shape[1], self.n_features_to_select
         tol = None if self.tol is None else inputs.real("tol", self.tol, -np.inf)
@@ -263,14 +240,13 @@ class SequentialFeatureSelector(Wrapper):
         else:
             share = 0.5 if wanted == "auto" else wanted
             count, tol = how_many("n_features_to_select", share, size, '"auto", "best"'), None
-        task = self._task(data, classes, names, groups)
-        search = _Search(*task.on_folds(self.cv), forward, count, self.n_jobs)
-        scores = [] if forward else [np.array(search.own_scores())]
-        moves = count if forward else size - count
-        for _ in tracked(range(moves), moves, "Steps"):
-            scores.append(search.step())
-            if tol is not None and len(scores) > 1 and scores[-1].mean() - scores[-2].mean() < tol:
-                break
+        task, folds = self._task(data, schema, groups).on_folds(self.cv)
+        state = _Search(task, folds, forward, count, self.n_jobs)
+        scores = [] if forward else [np.array(state.own_scores())]
+        subsets = sequential.Subsets(_Search.scores, _Search.move, state.chance())
+        limits = size, count if forward else size - count, tol, np.mean(scores or -np.inf)
+        moves = sequential.search(HostDriver(), subsets, state, *limits)[1]
+        scores += list(moves[1]) if moves else []
         sizes = np.arange(1, len(scores) + 1) if forward else size - np.arange(len(scores))
         rule = {"forward": forward, "tol": tol, "best": wanted == "best"}
-        return settled(scores, sizes, search.order, size, **rule)
+        return settled(scores, sizes, state.order, size, **rule)

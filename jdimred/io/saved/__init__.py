@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,11 @@ import numpy as np
 
 import jdimred
 from jdimred.io import atomic
-from jdimred.io.saved.reading import Reader
-from jdimred.io.saved.writing import Writer
+from jdimred.io.saved.upgrades import UPGRADES
+from jdimred.io.saved.values import Reader, Writer
 
 FORMAT = "jdimred"
 MANIFEST = "manifest.json"
-
-#: Entry i rewrites a manifest of version i + 1 as one of version i + 2, and may add arrays.
-#: Any change to what is stored, such as a renamed or added field, needs one.
-UPGRADES: list[Callable[[dict[str, Any], dict[str, np.ndarray]], None]] = []
 
 
 def save(
@@ -39,6 +35,11 @@ def save(
     code : dict, optional
         Names for what the estimator holds that is not data, such as a kernel function or an
         optimiser. Only the name is stored, and `load` has to be given the object again.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.save(jdimred.PCA(2).fit(X), "pca.npz")
     """
     if not (hasattr(type(estimator), "get_params") or dataclasses.is_dataclass(type(estimator))):
         raise TypeError(f"save(estimator, path) needs an estimator first, got {estimator!r:.80}.")
@@ -105,6 +106,13 @@ def load(path: str | os.PathLike[str], *, code: Mapping[str, Any] | None = None)
     ------
     ValueError
         If the file is damaged, is not a saved model, or comes from a newer format.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.save(jdimred.LDA().fit(X, y), "lda.npz")
+    >>> jdimred.load("lda.npz").score(X, y)
+    0.98
     """
     path = Path(path)
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""How numbers, gaps and dates are spelled."""
+"""How numbers, missing values and dates are spelled."""
 
 import re
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jdimred.io.preparation import GAP
+from jdimred.io.preparation import MISSING
 from jdimred.io.tables.table import Column, tidy
 
-_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "\\N", GAP)
+_MISSING = ["", MISSING, "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan"]
+_MISSING += ["NULL", "null", "?", "\\N"]
 # These may be levels of a text column, but say "no value" among numbers.
-_NO_NUMBER = frozenset(
-    {gap.lower() for gap in _GAPS} | {"-", "--", "\u2013", "\u2014", ".", "n.a.", "none", "missing"}
-)
+_NO_NUMBER = {marker.lower() for marker in _MISSING}
+_NO_NUMBER |= {"-", "--", "\u2013", "\u2014", ".", "n.a.", "none", "missing"}
 _PADDING = ' \t\r\n\0"\xa0'
 
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
@@ -40,7 +40,7 @@ _DATE = re.compile(
 )
 
 
-def is_gap(cell: str) -> bool:
+def is_missing(cell: str) -> bool:
     return cell.lower() in _NO_NUMBER
 
 
@@ -74,7 +74,7 @@ def decimal_mark(cells: Iterable[str], separator: str | None) -> str | None:
 
 
 class Parsed(NamedTuple):
-    """A column as numbers. Gaps are NaN, and so are the cells that ``words`` marks."""
+    """A column as numbers. Missing ones are NaN, and so are the cells that ``words`` marks."""
 
     values: np.ndarray
     words: np.ndarray
@@ -93,17 +93,16 @@ def numbers(column: Column, decimal: str) -> Parsed:
         with suppress(pa.ArrowInvalid):
             return Parsed(_as_floats(column), none)
         with suppress(pa.ArrowInvalid):
-            gaps = pc.is_in(column, pa.array(_GAPS))
-            return Parsed(_as_floats(pc.if_else(gaps, None, column)), none)
+            missing = pc.is_in(column, pa.array(_MISSING))
+            return Parsed(_as_floats(pc.if_else(missing, None, column)), none)
     cells = pc.utf8_trim(column.fill_null(""), _PADDING)
     if not pc.all(pc.string_is_ascii(cells)).as_py():
         cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
     valid = pc.match_substring_regex(cells, f"^{_NUMBER[decimal]}$")
     plain = pc.replace_substring_regex(pc.if_else(valid, cells, None), _GROUPING[decimal], "")
-    gaps = pc.is_in(pc.utf8_lower(cells), pa.array(list(_NO_NUMBER)))
-    return Parsed(
-        _as_floats(pc.replace_substring(plain, ",", ".")), ~pc.or_(valid, gaps).to_numpy()
-    )
+    missing = pc.is_in(pc.utf8_lower(cells), pa.array(list(_NO_NUMBER)))
+    values = _as_floats(pc.replace_substring(plain, ",", "."))
+    return Parsed(values, ~pc.or_(valid, missing).to_numpy())
 
 
 def has_marks(column: Column) -> bool:
@@ -125,7 +124,7 @@ def as_written(column: Column) -> np.ndarray:
 
 
 class Words(NamedTuple):
-    """A column as text: the distinct cells, of which "" is the gap, and each row's index."""
+    """A column as text: the distinct cells, of which "" is missing, and each row's index."""
 
     levels: np.ndarray
     codes: np.ndarray
@@ -142,7 +141,7 @@ class Words(NamedTuple):
 def _level(cell: str) -> str:
     cell = tidy(cell)
     # Each file format has its own case for these.
-    return "" if cell in _GAPS else cell.lower() if cell.lower() in ("true", "false") else cell
+    return "" if cell in _MISSING else cell.lower() if cell.lower() in ("true", "false") else cell
 
 
 def words(column: Column) -> Words:

@@ -6,24 +6,24 @@ from collections import Counter
 
 import numpy as np
 
-from jdimred.io.preparation import GAP, POOL, Levels
+from jdimred.io.preparation import MISSING, POOL, Levels
 from jdimred.io.tables import cells
 from jdimred.io.tables.cells import Parsed, Words
-from jdimred.io.tables.table import Table
+from jdimred.io.tables.table import Sheet
 
 EMPTY, CONSTANT, NAMES, DATES, PROSE = "empty", "constant", "names or IDs", "dates", "free text"
 
-MOST_LEVELS = 30
+MAX_LEVELS = 30
 _RAREST_SHARE = 0.001
 _LONGEST_LEVEL = 80
 _JUDGED_LEVELS = 2000
 _ID = re.compile(r"(?i:(.*[\W_])?id|unnamed: 0|__index_level_\d+__)|.*[a-z]I[dD]")
 _COUNTER = re.compile(r"index|row|no\.?|#|\(column 1\)", re.IGNORECASE)
 _NAMED_AS_DATE = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
-_CODE_FOR_GAP = re.compile(r"-(1|9+)")
+_CODE_FOR_MISSING = re.compile(r"-(1|9+)")
 
 
-def parse(table: Table, name: str) -> Parsed:
+def parse(table: Sheet, name: str) -> Parsed:
     """A column as numbers. If the file's decimal mark is not known, the column has to show it."""
     column = table.columns[name]
     with_point = cells.numbers(column, table.decimal or ".")
@@ -39,8 +39,8 @@ def parse(table: Table, name: str) -> Parsed:
     return with_point
 
 
-def measurements(table: Table, name: str, parsed: Parsed, advice: str = "") -> np.ndarray:
-    """The values of a column that has to hold numbers or gaps."""
+def measurements(table: Sheet, name: str, parsed: Parsed, advice: str = "") -> np.ndarray:
+    """The values of a column that has to hold numbers or missing values."""
     if parsed.words.any():
         raise table.refusal(name, parsed.words, f"is not a plain number.{advice}")
     if np.isinf(parsed.values).any():
@@ -77,7 +77,7 @@ def _filled(words: Words) -> tuple[np.ndarray, np.ndarray]:
     """The levels that say something and their counts, thinned if there are very many."""
     step = len(words.levels) // _JUDGED_LEVELS + 1
     levels, counts = words.levels[::step], words.counts[::step]
-    telling = [not (cells.is_gap(level) or _CODE_FOR_GAP.fullmatch(level)) for level in levels]
+    telling = [not (cells.is_missing(own) or _CODE_FOR_MISSING.fullmatch(own)) for own in levels]
     return levels[telling], counts[telling]
 
 
@@ -100,7 +100,7 @@ def why_not_levels(name: str, words: Words) -> str | None:
     lengths = np.array([len(level) for level in words.levels[filled]])
     if len(words.levels) == 1:
         return CONSTANT
-    if len(lengths) > MOST_LEVELS and lengths.mean() > _LONGEST_LEVEL:
+    if len(lengths) > MAX_LEVELS and lengths.mean() > _LONGEST_LEVEL:
         return PROSE
     counts = words.counts[filled]
     is_rarely_repeated = 2 * counts[counts == 1].sum() > counts.sum()
@@ -126,9 +126,9 @@ def respelled(words: Words) -> tuple[Words, list[str]]:
     """The column with "NORTH" and "north." counted as "North", and the spellings so changed."""
     usual = _usual_spellings(words)
     moved = usual != np.arange(len(usual))
-    twins = words.levels[np.union1d(np.flatnonzero(moved), usual[moved])]
+    variants = words.levels[np.union1d(np.flatnonzero(moved), usual[moved])]
     # Case means something where it is as in "AaBb".
-    if any(own not in (own.lower(), own.upper(), own.title(), own.capitalize()) for own in twins):
+    if any(at not in (at.lower(), at.upper(), at.title(), at.capitalize()) for at in variants):
         return words, []
     kept, codes = np.unique(usual, return_inverse=True)
     return Words(words.levels[kept], codes[words.codes]), words.levels[moved].tolist()
@@ -137,9 +137,9 @@ def respelled(words: Words) -> tuple[Words, list[str]]:
 def learn_levels(name: str, words: Words, with_baseline: bool) -> Levels:
     """The commonest levels, and a pool for the rest."""
     counts, total = np.where(words.levels == POOL, 0, words.counts), len(words.codes)
-    common = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
+    common = np.argsort(-counts, kind="stable")[:MAX_LEVELS]
     kept = np.sort(common[counts[common] >= max(2, _RAREST_SHARE * total)])
-    levels, sizes = [level or GAP for level in words.levels[kept]], counts[kept].tolist()
+    levels, sizes = [level or MISSING for level in words.levels[kept]], counts[kept].tolist()
     if rest := total - sum(sizes):
         levels, sizes = [*levels, POOL], [*sizes, rest]
     baseline = levels[int(np.argmax(sizes))] if with_baseline else None
@@ -152,21 +152,21 @@ def indicators(rule: Levels, words: Words) -> tuple[np.ndarray, list[str]]:
     alike = Counter(map(_spelling, rule.levels))
     by_spelling = {_spelling(own): own for own in rule.levels if alike[_spelling(own)] == 1}
     size = len(rule.levels)
-    own = [by_spelling.get(_spelling(level), level or GAP) for level in words.levels]
+    own = [by_spelling.get(_spelling(level), level or MISSING) for level in words.levels]
     codes = np.array([places.get(level, places.get(POOL, size)) for level in own])
     patterns = np.column_stack([np.eye(size), rule.shares])
     patterns = patterns[[level != rule.baseline for level in rule.levels]]
     return patterns[:, codes[words.codes]], [level for level in own if level not in places]
 
 
-def labels(table: Table, name: str, as_written: bool) -> np.ma.MaskedArray:
-    """A column of classes or of a numeric outcome, masked where it has a gap."""
+def labels(table: Sheet, name: str, as_written: bool) -> np.ma.MaskedArray:
+    """A column of classes or of a numeric outcome, masked where a value is missing."""
     words = cells.words(table.columns[name])
     if not as_written and not (parsed := parse(table, name)).words.any():
         values = measurements(table, name, parsed)
-        gaps, known = np.isnan(values), np.nan_to_num(values)
-        if not gaps.all() and np.abs(known).max() < 2**53:
-            return np.ma.MaskedArray(values if (known % 1).any() else known.astype(int), gaps)
+        missing, known = np.isnan(values), np.nan_to_num(values)
+        if not missing.all() and np.abs(known).max() < 2**53:
+            return np.ma.MaskedArray(values if (known % 1).any() else known.astype(int), missing)
     usual = _usual_spellings(words)[words.codes]
     if not as_written and (stray := usual != words.codes).any():
         problem = (

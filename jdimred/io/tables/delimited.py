@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from jdimred.io.tables import cells, header, observations
-from jdimred.io.tables.table import Options, Table, tidy
+from jdimred.io.tables.table import Options, Sheet, tidy
 
 Source: TypeAlias = str | pa.Buffer
 
@@ -37,9 +37,8 @@ def _first_lines(source: Source, options: Options) -> list[str]:
     lines: list[str] = []
     size, least = 0, (options.header or 0) + 20
     with _as_text(source, options) as file:
-        for line in islice(
-            iter(partial(file.readline, _BLOCK_BYTES), ""), least + header.SAMPLED_ROWS
-        ):
+        every = iter(partial(file.readline, _BLOCK_BYTES), "")
+        for line in islice(every, least + header.SAMPLED_ROWS):
             if len(line) == _BLOCK_BYTES:
                 raise ValueError(f"Row {len(lines) + 1} is longer than {_BLOCK_BYTES >> 20} MB.")
             lines.append(line if lines else line.removeprefix("\ufeff"))
@@ -128,15 +127,10 @@ def _body(source: Source, options: Options, separator: str, width: int, skipped:
         return "skip" if _is_remark(row.text, separator, width) else "error"
 
     names = [str(at) for at in range(width)]
-    reading = pa.csv.ReadOptions(
-        block_size=_BLOCK_BYTES,
-        skip_rows=skipped,
-        column_names=names,
-        encoding=options.encoding,
-    )
-    parsing = pa.csv.ParseOptions(
-        delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
-    )
+    reading = pa.csv.ReadOptions(column_names=names, skip_rows=skipped, encoding=options.encoding)
+    reading.block_size = _BLOCK_BYTES
+    parsing = pa.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
+    parsing.delimiter = separator
     as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     with suppress(pa.ArrowInvalid):
         return pa.csv.read_csv(source, reading, parsing, as_text), uneven
@@ -164,7 +158,7 @@ def _is_remark(line: str, separator: str, width: int) -> bool:
     return not any(parts) or line.startswith("#") or (is_short and "\n" not in line)
 
 
-def _read(path: Path, options: Options) -> Table:
+def _read(path: Path, options: Options) -> Sheet:
     source: Source = str(path)
     lines = _first_lines(source, options)
     separator = options.separator or _separator(lines)
@@ -184,7 +178,7 @@ def _read(path: Path, options: Options) -> Table:
     body, uneven = _body(source, options, separator, len(names), skipped)
 
     numbers = skipped + 1 + np.arange(len(body) + len(uneven))
-    table = Table.of(names, body.columns, np.setdiff1d(numbers, [row.number for row in uneven]))
+    table = Sheet.of(names, body.columns, np.setdiff1d(numbers, [row.number for row in uneven]))
     if len(body) and separator in (last := body.columns[-1][-1].as_py()) and last.endswith("\n"):
         raise ValueError(f"Row {table.rows[-1]} opens a quotation mark that is never closed.")
     remarks = [row.number for row in uneven if row.text.replace(separator, "").strip()]
@@ -194,7 +188,7 @@ def _read(path: Path, options: Options) -> Table:
     return table
 
 
-def read(path: Path, options: Options) -> Table:
+def read(path: Path, options: Options) -> Sheet:
     try:
         return _read(path, options)
     except UnicodeError as error:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from jdimred.io.preparation import POOL, Levels, Numbers, Preparation
 from jdimred.io.tables import cells, columns
-from jdimred.io.tables.table import Table, described
+from jdimred.io.tables.table import Sheet, described
 
 _BLOCKS_BETWEEN_RELEASES = 128
 _ROWS_WORTH_THREADS = 3000
@@ -24,8 +24,8 @@ _ROWS_WORTH_THREADS = 3000
 class Choices:
     """Columns whose part the user has named, and what the method can take.
 
-    ``for_correlations`` keeps gaps, and leaves out what would make a correlation matrix singular:
-    constant columns, and one level of each text column.
+    ``for_correlations`` keeps missing values, and leaves out what would make a correlation matrix
+    singular: constant columns, and one level of each text column.
     """
 
     label: str | None = None
@@ -55,7 +55,7 @@ class Prepared:
 class _Matrix:
     """Gathers columns. Each is let go as it is copied, so a large table is never held twice."""
 
-    def __init__(self, table: Table):
+    def __init__(self, table: Sheet):
         self.table = table
         self.blocks: list[np.ndarray] = []
 
@@ -64,12 +64,11 @@ class _Matrix:
         self.blocks.append(block)
 
     def add_numbers(self, name: str, rule: Numbers, values: np.ndarray) -> None:
-        if (gaps := np.isnan(values)).any():
-            step = (
-                "Gaps passed to the model" if np.isnan(rule.fill) else "Gaps filled with the mean"
-            )
-            self.table.note(step, [f"{name} ({gaps.sum()})"])
-            values = np.where(gaps, rule.fill, values)
+        if (missing := np.isnan(values)).any():
+            fate = "passed to the model" if np.isnan(rule.fill) else "filled with the mean"
+            step = f"Missing values {fate}"
+            self.table.note(step, [f"{name} ({missing.sum()})"])
+            values = np.where(missing, rule.fill, values)
         self._add(name, values[None])
 
     def add_levels(self, name: str, rule: Levels, words: cells.Words) -> list[str]:
@@ -77,9 +76,7 @@ class _Matrix:
         self._add(name, block)
         return unknown
 
-    def finish(
-        self, preparation: Preparation, labels: np.ma.MaskedArray | None, names: np.ndarray | None
-    ) -> Prepared:
+    def finish(self, preparation: Preparation, labels: Any, names: np.ndarray | None) -> Prepared:
         end = sum(map(len, self.blocks))
         matrix = np.empty((end, len(self.table.rows)))
         while self.blocks:
@@ -92,7 +89,7 @@ class _Matrix:
 
 
 @contextmanager
-def _parsing(table: Table, names: list[str]) -> Iterator[Iterator[cells.Parsed]]:
+def _parsing(table: Sheet, names: list[str]) -> Iterator[Iterator[cells.Parsed]]:
     """These columns as numbers, in order. Long ones are parsed ahead, on all cores."""
     pool = ThreadPoolExecutor(pa.cpu_count())
     try:
@@ -143,17 +140,17 @@ def _learn(
         return columns.CONSTANT
     # A rounded mean would make a constant column vary.
     mean = known[0] if is_constant else known.mean()
-    keeps_gaps = choices.for_correlations and len(known) < len(values)
-    rule = Numbers(name, np.nan if keeps_gaps else float(mean))
+    keeps_missing = choices.for_correlations and len(known) < len(values)
+    rule = Numbers(name, np.nan if keeps_missing else float(mean))
     matrix.add_numbers(name, rule, values)
     return rule
 
 
-def _row_names(table: Table, name: str | None) -> np.ndarray | None:
+def _row_names(table: Sheet, name: str | None) -> np.ndarray | None:
     return None if name is None else cells.as_written(table.columns[name])
 
 
-def prepare(table: Table, choices: Choices | None = None) -> Prepared:
+def prepare(table: Sheet, choices: Choices | None = None) -> Prepared:
     """Learn how to make numbers of ``table``, and do so. The table is used up."""
     choices = choices or Choices()
     label = None if choices.label is None else table.find([choices.label])[0]
@@ -185,12 +182,10 @@ def prepare(table: Table, choices: Choices | None = None) -> Prepared:
     return matrix.finish(Preparation(rules, label, namer), labels, _row_names(table, namer))
 
 
-def prepare_like(table: Table, preparation: Preparation, text_labels: bool = True) -> Prepared:
+def prepare_like(table: Sheet, preparation: Preparation, text_labels: bool = True) -> Prepared:
     """Make the columns of an earlier `prepare` from a new table, which is used up."""
-    label, namer = (
-        None if name is None else table.match([name])[0]
-        for name in (preparation.label, preparation.row_names)
-    )
+    carried = (preparation.label, preparation.row_names)
+    label, namer = (None if name is None else table.match([name])[0] for name in carried)
     found = table.find([rule.column for rule in preparation.rules])
     labels = None if label is None else columns.labels(table, label, as_written=text_labels)
     names, matrix = _row_names(table, namer), _Matrix(table)

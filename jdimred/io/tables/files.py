@@ -1,9 +1,10 @@
-"""Read a table from any kind of file."""
+"""Read a table from any kind of file, and write CSV that a spreadsheet can open safely."""
 
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from jdimred.io.tables import cells, delimited, header, observations
-from jdimred.io.tables.table import Column, Options, Table, listed, tidy
+from jdimred.io.tables.table import Column, Options, Sheet, listed, tidy
 
 #: The tables that come with the package, and their label columns.
 BUNDLED = {"iris": "Species", "usarrests": None}
@@ -33,14 +36,12 @@ def _holds_a_table(sheet: Any) -> bool:
     return sum(sum(cell is not None for cell in row) > 1 for row in first) > 2
 
 
-def _workbook(path: Path, options: Options) -> Table:
+def _workbook(path: Path, options: Options) -> Sheet:
     import openpyxl
 
     # Its warnings are about styles and extensions, which are not read.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
-    ):
+    opened = partial(openpyxl.load_workbook, path, read_only=True, data_only=True)
+    with warnings.catch_warnings(action="ignore"), closing(opened()) as book:
         for sheet in book.worksheets:
             # Some programs record a wrong size, at which reading would stop.
             sheet.reset_dimensions()
@@ -69,7 +70,7 @@ def _workbook(path: Path, options: Options) -> Table:
         for own in grid
     ]
     numbers = np.arange(found.start, len(rows)) + 1
-    table = Table.of([own[0] or "" for own in grid], columns, numbers)
+    table = Sheet.of([own[0] or "" for own in grid], columns, numbers)
     table.note_rows("as titles or remarks", found.passed_over)
     table.decimal = decimal
     observations.keep_only_observations(table)
@@ -89,24 +90,24 @@ def _plain(column: Column) -> Column | None:
         return None
 
 
-def _typed(named: list[tuple[str, Column]], options: Options) -> Table:
+def _typed(named: list[tuple[str, Column]], options: Options) -> Sheet:
     plain = [(name, _plain(column)) for name, column in named]
     kept = [(name, column) for name, column in plain if column is not None]
     rows = np.arange(len(named[0][1]) if named else 0) + 1
-    table = Table.of([name for name, _ in kept], [column for _, column in kept], rows)
+    table = Sheet.of([name for name, _ in kept], [column for _, column in kept], rows)
     table.note("Set aside, as neither numbers nor text", [n for n, own in plain if own is None])
     table.decimal = options.decimal
     return table
 
 
-def _parquet(path: Path, options: Options) -> Table:
+def _parquet(path: Path, options: Options) -> Sheet:
     import pyarrow.parquet
 
     stored = pyarrow.parquet.ParquetFile(path).read()
     return _typed(list(zip(stored.column_names, stored.columns, strict=True)), options)
 
 
-def _arrays(path: Path, options: Options) -> Table:
+def _arrays(path: Path, options: Options) -> Sheet:
     """A matrix or a record array. An npz's vectors of the same length are further columns."""
     try:
         with path.open("rb") as file:
@@ -130,13 +131,8 @@ def _arrays(path: Path, options: Options) -> Table:
     return _typed([(name, pa.chunked_array([own])) for name, own in native], options)
 
 
-_READERS: dict[str, Callable[[Path, Options], Table]] = {
-    ".xlsx": _workbook,
-    ".xlsm": _workbook,
-    ".parquet": _parquet,
-    ".npy": _arrays,
-    ".npz": _arrays,
-}
+_READERS = {".xlsx": _workbook, ".xlsm": _workbook, ".parquet": _parquet}
+_READERS |= {".npy": _arrays, ".npz": _arrays}
 
 
 def is_table(path: Path) -> bool:
@@ -145,7 +141,7 @@ def is_table(path: Path) -> bool:
     return suffix in (".csv", ".tsv", *_READERS) and not path.name.startswith((".", "~$"))
 
 
-def read(source: str | Path, options: Options | None = None) -> Table:
+def read(source: str | Path, options: Options | None = None) -> Sheet:
     """The observations in a file, or in the bundled table of that name."""
     path = Path(source)
     if not path.is_file() and source in BUNDLED:
@@ -172,3 +168,21 @@ def read(source: str | Path, options: Options | None = None) -> Table:
     if not len(table.rows) or not table.columns:
         raise ValueError("The file has a header but no rows.")
     return table
+
+
+def _inert(text: pa.Array) -> pa.Array:
+    """Text with an apostrophe before whatever a spreadsheet would take for a formula."""
+    is_number = pc.match_substring_regex(text, r"^[-+]\d+(\.\d+)?$")
+    return pc.if_else(is_number, text, pc.replace_substring_regex(text, r"^(\s*[-=+@])", r"'\1"))
+
+
+def write_csv(path: Path, columns: Iterable[tuple[str, Any]]) -> None:
+    """Write named columns. Numbers keep every digit, and masked cells and NaN are left empty."""
+    names, arrays = [], []
+    for name, values in columns:
+        mask = np.ma.getmaskarray(values) if np.ma.isMaskedArray(values) else None
+        array = pa.array(values if mask is None else values.data, mask=mask, from_pandas=True)
+        names.append(name)
+        arrays.append(_inert(array) if pa.types.is_string(array.type) else array)
+    distinct = list(Sheet.of(names, arrays, np.arange(0)).columns)
+    pa.csv.write_csv(pa.table(arrays, _inert(pa.array(distinct)).to_pylist()), str(path))

@@ -25,7 +25,7 @@ def _number_columns(rows: list[list[str]]) -> list[int]:
     votes = np.zeros(max(map(len, later)), int)
     for row in later:
         for at, cell in enumerate(row):
-            votes[at] += 0 if cells.is_gap(cell) else 1 if cells.is_number(cell) else -1
+            votes[at] += 0 if cells.is_missing(cell) else 1 if cells.is_number(cell) else -1
     return np.flatnonzero(votes > 0).tolist()
 
 
@@ -53,9 +53,8 @@ def _place(rows: list[list[str]]) -> tuple[int, int]:
     full = [at for at, count in enumerate(filled) if 2 * count > usual]
     if not numeric:
         first = next(at for at in full if filled[at] >= usual)
-        below = [
-            set(column) for column in zip(*(rows[at] for at in full if at > first), strict=False)
-        ]
+        later = (rows[at] for at in full if at > first)
+        below = [set(column) for column in zip(*later, strict=False)]
         if below and all(name in seen for name, seen in zip(rows[first], below, strict=False)):
             raise ValueError(f"Row {first + 1} looks like the rows below it. {_ASK}")
         return first, first + 1
@@ -65,14 +64,13 @@ def _place(rows: list[list[str]]) -> tuple[int, int]:
 
     def names(at: int) -> int:
         own = set(among_numbers(at))
-        return sum(not (cells.is_gap(cell) or cells.means_a_number(cell)) for cell in own)
+        return sum(not (cells.is_missing(cell) or cells.means_a_number(cell)) for cell in own)
 
     def has_numbers(at: int) -> bool:
         return any(map(cells.is_number, among_numbers(at)))
 
-    data = next(
-        (at for at in full if filled[at] >= usual and has_numbers(at) and not names(at)), len(rows)
-    )
+    complete = (at for at in full if filled[at] >= usual)
+    data = next((at for at in complete if has_numbers(at) and not names(at)), len(rows))
     above = [at for at in full if at < data and names(at)]
     if not above:
         first = next(at for at in full if has_numbers(at))

@@ -1,16 +1,20 @@
-"""Remove the rows that are not observations: blank rows, footnotes and totals."""
+"""Tell observations from what is not: blank rows, footnotes, totals, or a correlation matrix."""
 
 import re
 
 import numpy as np
+import pyarrow as pa
 
+from jdimred.estimators._inputs import is_covariance
 from jdimred.io.tables import cells
-from jdimred.io.tables.table import Table
+from jdimred.io.tables.table import Sheet
 
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+# Before the matrix: its variables' names, and perhaps their means and standard deviations.
+_MAX_OTHER_COLUMNS = 3
 
 
-def _leave_out_empty(table: Table) -> None:
+def _leave_out_empty(table: Sheet) -> None:
     """Remove blank rows, and those of three or more cells that have only words in the first."""
     first, *others = table.columns.values()
     places = np.arange(len(table.rows))
@@ -26,7 +30,7 @@ def _leave_out_empty(table: Table) -> None:
         table.leave_out(places[unwanted])
 
 
-def _ends_in_summary(table: Table) -> bool:
+def _ends_in_summary(table: Sheet) -> bool:
     """Whether the last row is named as a total or a mean, or is the sum of the others."""
     first = next(iter(table.columns.values()))
     if _SUMMARY.fullmatch(str(first[-1]).strip()):
@@ -41,10 +45,24 @@ def _ends_in_summary(table: Table) -> bool:
     return sums > 1
 
 
-def keep_only_observations(table: Table) -> None:
+def keep_only_observations(table: Sheet) -> None:
     """For a sheet or a text file, which people edit. Other formats hold nothing else."""
     _leave_out_empty(table)
     for _ in ("total", "mean"):
         if len(table.rows) > 3 and _ends_in_summary(table):
             table.note_rows("as a summary of the others", table.rows[-1:])
             table.leave_out(np.array([-1]))
+
+
+def complete_matrix(table: Sheet) -> bool:
+    """Whether the table ends in such a matrix. If so, a blank triangle is filled in."""
+    if not len(table.rows) <= len(table.columns) <= len(table.rows) + _MAX_OTHER_COLUMNS:
+        return False
+    names = list(table.columns)[-len(table.rows) :]
+    parsed = (cells.numbers(table.columns[name], table.decimal or ".") for name in names)
+    matrix = np.column_stack([numbers.values for numbers in parsed])
+    if not is_covariance(matrix):
+        return False
+    for name, column in zip(names, np.where(np.isnan(matrix), matrix.T, matrix).T, strict=True):
+        table.columns[name] = pa.chunked_array([column])
+    return True

@@ -48,7 +48,7 @@ def _loosely(name: str) -> str:
 
 
 @dataclass
-class Table:
+class Sheet:
     """Columns of text or numbers, by name.
 
     ``rows`` holds each row's number in the file, as a spreadsheet would show it. ``decimal`` is
@@ -62,7 +62,7 @@ class Table:
     steps: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, names: Sequence[str], columns: Sequence[Column], rows: np.ndarray) -> "Table":
+    def of(cls, names: Sequence[str], columns: Sequence[Column], rows: np.ndarray) -> "Sheet":
         """A table in which every column has a name of its own."""
         table, seen, repeats = cls({}, rows), Counter[str](), []
         for at, (given, column) in enumerate(zip(names, columns, strict=True)):
@@ -93,9 +93,8 @@ class Table:
         """As `match`, for columns that must be there."""
         found = self.match(names)
         if absent := [repr(name) for name, own in zip(names, found, strict=True) if own is None]:
-            raise ValueError(
-                f"There is no column {listed(absent)}. The columns are: {listed(self.columns)}"
-            )
+            there = listed(self.columns)
+            raise ValueError(f"There is no column {listed(absent)}. The columns are: {there}")
         return [own for own in found if own is not None]
 
     def leave_out(self, places: np.ndarray) -> None:

@@ -1,0 +1,166 @@
+"""Every choice that depends on the device: block sizes, crossovers, workers, compiler options."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import jax
+
+_UNBOUNDED = 1 << 62
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The profile of a device. These defaults are those of a CPU. None changes a result's meaning.
+
+    Attributes
+    ----------
+    platform : {"cpu", "gpu", "tpu"}
+    workers : int or None
+        Threads to work in; by default one for each core that the process may use.
+    limit_blas : bool
+        Hold BLAS to one thread, process-wide, while those threads or many small factorisations run.
+    """
+
+    platform: str = "cpu"
+    workers: int | None = None
+    limit_blas: bool = True
+    has_float64: bool = True
+    compiler_options: tuple[tuple[str, Any], ...] = ()
+    # Programs of up to this many cells are optimised at level 0, and at level 1.
+    small_programs: tuple[int, ...] = (1 << 12, 1 << 16)
+    # Whether elementwise work is written out before products read it.
+    materializes: bool = True
+    # Whether a scatter-add is quick and repeatable, and a loop quicker than a sort.
+    is_sequential: bool = True
+
+    # A tile is the rows of one step of a pass. A window carries one from the host.
+    tile_bytes: int = 8 << 20
+    max_tile_rows: int = 8192
+    window_bytes: int = 32 << 20
+    windows_in_flight: int = 2
+    # A chunk is the members of a batch that one call fits.
+    chunk_bytes: int = 4 << 20
+    device_chunk_bytes: int = 4 << 20
+    # A block is the rows of a NumPy table that one call of BLAS reads.
+    use_blas: bool = True
+    block_bytes: int = 1 << 20
+    min_blas_cells: int = 1 << 17
+    bytes_per_worker: int = 3 << 19
+    products_per_worker: int = 1 << 23
+    max_accumulator_cells: int = 1 << 27
+    # Up to this order, BLAS's threads cost a factorisation more than they gain.
+    max_serial_factorisation: int = 512
+
+    # Symmetric products and Cholesky factorisations are cut into strips of columns.
+    min_strip: int = 144
+    max_strips: int = 8
+    max_panels: int = 8
+    # Sums by class are fused sums up to the first count, and scatter-adds above the second.
+    fused_classes: int = 0
+    indicator_classes: int = 64
+    # Krylov passes beat forming a matrix from this many blocks of vectors on.
+    krylov_blocks: int = 48
+    min_subspace_order: int = 0
+
+    neighbour_queries: int = 128
+    gathered_cells: int = 1 << 20
+    edges_at_once: int = 1 << 13
+    forest_draws: int = 1 << 18
+    histogram_cells: int = 120_000
+    forest_visits: int = 16_384
+    out_of_bag_rows: int = 1024
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the device shares NumPy's memory and cores."""
+        return self.platform == "cpu"
+
+    def tile_rows(self, width: int, itemsize: int) -> int:
+        rows = min(max(self.tile_bytes // (width * itemsize), 256), self.max_tile_rows)
+        return 1 << (rows.bit_length() - 1)
+
+    def opt_level(self, cells: int) -> int | None:
+        """How hard to optimise a program so small that compilation is nearly all its cost."""
+        return next((at for at, most in enumerate(self.small_programs) if cells <= most), None)
+
+
+_TPU = Tuning(
+    platform="tpu",
+    has_float64=False,
+    small_programs=(),
+    materializes=False,
+    is_sequential=False,
+    tile_bytes=128 << 20,
+    max_tile_rows=1 << 18,
+    windows_in_flight=4,
+    chunk_bytes=32 << 20,
+    device_chunk_bytes=512 << 20,
+    use_blas=False,
+    max_serial_factorisation=0,
+    min_strip=960,
+    max_strips=2,
+    max_panels=1,
+    fused_classes=8,
+    indicator_classes=_UNBOUNDED,
+    krylov_blocks=320,
+    min_subspace_order=768,
+    neighbour_queries=2048,
+    gathered_cells=_UNBOUNDED,
+    edges_at_once=1 << 24,
+    forest_draws=1 << 23,
+    histogram_cells=1 << 24,
+    forest_visits=1 << 20,
+    out_of_bag_rows=1 << 16,
+)
+# Trying out kernels takes seconds for each product, and makes rounding vary by process.
+_NO_AUTOTUNING = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_autotune_level", 0))
+_GPU = replace(_TPU, platform="gpu", has_float64=True, compiler_options=_NO_AUTOTUNING)
+_PROFILES = {profile.platform: profile for profile in (Tuning(), _GPU, _TPU)}
+
+# Part of the key of every `jax.jit`, so that a change traces anew.
+overrides = jax.make_user_context(())
+
+
+@cache
+def _profile(platform: str, changes: tuple[tuple[str, Any], ...]) -> Tuning:
+    return replace(_PROFILES[dict(changes).get("platform", platform)], **dict(changes))
+
+
+def current() -> Tuning:
+    """The profile of the device that work now goes to, with any overrides."""
+    device = jax.default_device.value or jax.default_backend()
+    return _profile(getattr(device, "platform", device), overrides.value)
+
+
+def tuning(**changes: Any) -> AbstractContextManager[Any]:
+    """A context in which this thread's work is tuned differently.
+
+    Parameters
+    ----------
+    platform : {"cpu", "gpu", "tpu"}
+        Build that platform's programs, whatever device runs them.
+    workers : int
+        Threads to work in; by default one for each core that the process may use.
+    limit_blas : bool
+        With False, jdimred never changes how many threads BLAS has.
+    **changes
+        Any other field of ``jdimred._numerics.tuning.Tuning``. Those may change between versions.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> with jdimred.tuning(workers=1, limit_blas=False):
+    ...     jdimred.PCA(2).fit_transform(X).shape
+    (150, 2)
+    """
+    if changes.get("platform", "cpu") not in _PROFILES:
+        raise ValueError(f"platform must be one of {list(_PROFILES)}, got {changes['platform']!r}.")
+    defaults = vars(Tuning())
+    for name, value in changes.items():
+        if name not in defaults:
+            raise TypeError(f"There is no tuning setting {name!r}.")
+        if name == "workers" and value is not None and not (isinstance(value, int) and value > 0):
+            raise ValueError(f"workers must be a positive integer, got {value!r}.")
+    return overrides(tuple(sorted((dict(overrides.value) | changes).items())))

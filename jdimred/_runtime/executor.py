@@ -1,0 +1,265 @@
+"""The one way from a table to a model, and from a model to results: place, pad, run and retry."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+from scipy.sparse import issparse
+
+from jdimred._numerics.table import Table
+from jdimred._numerics.tuning import current
+from jdimred._runtime import programs
+from jdimred._runtime.driver import FULL_OPT_LEVEL, in_stages, map_opt_level
+from jdimred._runtime.method import Job, Need, Settings, fits_in_memory, require_memory
+from jdimred._tables import blas, host, placement, shards, sparse, threads
+from jdimred._tables.placement import FLOAT32, FLOAT64, AnyArray
+
+# Of a derived matrix: a temporary, the result, and its copy on the host.
+_COPIES = 3
+Verb = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A table with, on the host, optional weights and a target: class codes or numbers.
+
+    The table may be a CSR array. For a stream it is a stand-in, and ``moments`` has the rest.
+    """
+
+    x: AnyArray
+    labels: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    moments: Any = None
+
+    @property
+    def n_present(self) -> int:
+        return self.x.shape[0] if self.weights is None else int(np.count_nonzero(self.weights))
+
+    def present(self) -> np.ndarray:
+        """The rows that have weight, on the host. Of a sparse table, only the first of them."""
+        x: Any = self.x if issparse(self.x) else placement.to_numpy(self.x)
+        x = x if self.weights is None else x[self.weights != 0]
+        return x[: max((1 << 24) // x.shape[1], 2)].toarray() if issparse(x) else x
+
+
+class Group(NamedTuple):
+    """Stacked results of one job, and the place among them of each member that they serve."""
+
+    models: Any
+    members: np.ndarray
+    places: np.ndarray
+
+
+def settle(job: Any, members: np.ndarray, attempt: Callable[[Any, np.ndarray], Any]) -> list[Group]:
+    """``attempt(job, members)``, repeated more precisely for those whose ``status`` asks for it."""
+    groups, pending = [], [(job, members)]
+    while pending:
+        job, members = pending.pop()
+        results = attempt(job, members)
+        statuses, done = np.asarray(results.status).reshape(-1), np.ones(len(members), bool)
+        for status in set(statuses.tolist()) - {0}:
+            if stricter := job.retry_more_precisely(status):
+                done[statuses == status] = False
+                pending.append((stricter, members[statuses == status]))
+        if len(places := done.nonzero()[0]):
+            groups.append(Group(results, members[places], places))
+    return groups
+
+
+def settle_one(job: Any, attempt: Callable[[Any], Any]) -> Any:
+    """`settle` for a batch of one, whose result is not stacked."""
+    return settle(job, np.zeros(1, int), lambda job, _: attempt(job))[0].models
+
+
+def sharing_cores(order: int) -> AbstractContextManager[None]:
+    """The context in which LAPACK has threads only if matrices of this order can use them."""
+    is_serial = 32 < order <= current().max_serial_factorisation
+    return threads.serial_lapack(True) if is_serial else nullcontext()
+
+
+def on_device_of(x: AnyArray) -> AbstractContextManager[Any]:
+    """The context in which work goes to, and is tuned for, the device that holds ``x``."""
+    if isinstance(x, jax.Array) and len(x.devices()) == 1:
+        return jax.default_device(next(iter(x.devices())))
+    return nullcontext()
+
+
+def must_narrow(*dtypes: np.dtype) -> bool:
+    return FLOAT64 in dtypes and not current().has_float64
+
+
+def narrowed(x: AnyArray, offset: np.ndarray) -> np.ndarray:
+    """``x - offset`` in float32, subtracted in float64 so that a far origin costs no digits."""
+    return np.subtract(x, offset, out=np.empty(x.shape, FLOAT32), casting="unsafe")
+
+
+def centre(data: Dataset, shiftable: bool) -> np.ndarray:
+    """A point amid the present rows, or the origin for a method that a shift would change."""
+    x = np.asarray(data.x)
+    present = np.arange(len(x)) if data.weights is None else np.flatnonzero(data.weights)
+    if not shiftable or not present.size:
+        return np.zeros(x.shape[1])
+    middle = np.median(x[present[:: present.size // 64 + 1]], axis=0)
+    return np.nan_to_num(middle, posinf=0, neginf=0)
+
+
+def padded_vectors(data: Dataset, size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The target and the weights, for ``size`` rows."""
+    y = np.zeros(0, np.int32) if data.labels is None else data.labels
+    labels = np.zeros((size, *y.shape[1:]), target_dtype(y, dtype))
+    weights = np.zeros(size, dtype)
+    labels[: len(y)], weights[: data.x.shape[0]] = y, 1 if data.weights is None else data.weights
+    return labels, weights
+
+
+def target_dtype(y: np.ndarray, dtype: np.dtype) -> np.dtype:
+    """Class codes are int32, and numbers have the working dtype."""
+    return dtype if y.dtype.kind == "f" else np.dtype(np.int32)
+
+
+def run(job: Job, x: Any, y: Any, weights: Any, stacked: bool = False) -> Any:
+    """The job's model of a `Table`, an array, or a stack of arrays."""
+    fit, arguments = job.method.core.fit, job.arguments(x, y)
+    opt_level = current().opt_level(job.cells * (len(x) if stacked else 1))
+    if job.in_stages:
+        opt_level = FULL_OPT_LEVEL if stacked else map_opt_level(job.shape[0])
+    if isinstance(x, Table) or (job.in_stages and not stacked):
+        with in_stages(opt_level if job.in_stages else None):
+            return fit(*arguments, weights=weights, **job.settings)
+    options: Settings = {"settings": job.settings, "stacked": stacked, "opt_level": opt_level}
+    return programs.call(fit, *arguments, weights=weights, **options)
+
+
+def table_for(x: np.ndarray) -> type[host.HostTable] | None:
+    """What reads ``x`` in place, unless one program on a padded copy is quicker."""
+    if current().use_blas and (x.size > current().min_blas_cells or placement.is_large(x)):
+        return blas.BlasTable
+    return host.HostTable if placement.is_large(x) else None
+
+
+def _fit_sharded(job: Job, x: jax.Array, data: Dataset) -> Any:
+    if not job.reads_table:
+        return fit(job, replace(data, x=jax.device_put(placement.to_numpy(x))))
+    function = shards.fit_over(job.method.core.fit, x)
+    arguments = job.arguments(shards.resharded(x), data.labels)
+    with shards.on_mesh_of(x):
+        found = programs.call(function, *arguments, weights=data.weights, settings=job.settings)
+        return shards.local(jax.block_until_ready(found))
+
+
+def fit(job: Job, data: Dataset) -> Any:
+    """The fitted model: on the device for a device table, else in NumPy arrays."""
+    programs.require_own_threads()
+    x, dtype, n_rows = data.x, job.dtype, job.shape[0]
+    if must_narrow(dtype):
+        offset = np.zeros(x.shape[1]) if issparse(x) else centre(data, job.shiftable)
+        narrow = replace(data, x=x.astype(FLOAT32) if issparse(x) else narrowed(x, offset))
+        model = fit(replace(job, data_dtype=FLOAT32), narrow)
+        return placement.shifted(placement.cast(model, FLOAT64), offset)
+    with placement.precision(dtype), on_device_of(x), sharing_cores(job.largest_factorisation):
+        if isinstance(x, jax.Array) and shards.is_sharded(x):
+            return _fit_sharded(job, x, data)
+        if isinstance(x, jax.Array):
+            model = run(job, x, data.labels, data.weights)
+            model.status.block_until_ready()
+            return model
+        kind = sparse.SparseTable if issparse(x) else table_for(x) if job.reads_table else None
+        if kind and not issparse(x) and n_rows >= x.shape[1] and n_rows != job.width:
+            # Only the weights and labels are padded, which costs next to nothing.
+            n_rows = placement.power_of_four(n_rows)
+        y, weights = padded_vectors(data, n_rows, dtype)
+        table = kind(x, y, weights) if kind else placement.padded(x, job.shape)
+        return placement.to_host(run(job, table, y, weights), copy=kind is None)
+
+
+def model_dtype(model: Any) -> np.dtype:
+    return jax.tree.leaves(model)[0].dtype
+
+
+def widest(model: Any, stacked: bool = False) -> int:
+    """The longest axis of a model, which bounds the values that applying it makes for a row."""
+    return max(max(leaf.shape[stacked:], default=1) for leaf in jax.tree.leaves(model))
+
+
+def apply(function: Verb, model: Any, x: AnyArray, inverse: bool = False) -> AnyArray:
+    """``function(model, x)`` for a row-wise function, in the dtype and place of ``x``.
+
+    ``inverse`` says that the results, not ``x``, are in the space of the training rows.
+    """
+    if isinstance(x, jax.core.Tracer):
+        return function(model, x)
+    programs.require_own_threads()
+    dtype = placement.result_dtype(x)
+    if issparse(x):
+        return np.concatenate([apply(function, model, part) for part in sparse.dense_parts(x)])
+    if must_narrow(dtype, model_dtype(model)):
+        return _apply_narrowed(function, model, x, inverse)
+    with placement.precision(dtype, model_dtype(model)), on_device_of(x):
+        if isinstance(x, jax.Array) and shards.is_sharded(x):
+            return placement.cast(map_parts(function, x, (model, x), shared=1), dtype)
+        if isinstance(x, jax.Array):
+            return placement.cast(programs.call(function, _beside(model, x), x), dtype)
+        if placement.is_large(x):
+            with in_stages():
+                return host.map_windows(function, model, x, dtype)
+        table = placement.padded(x, (placement.bucket_for_rows(*x.shape), x.shape[1]))
+        opt_level = current().opt_level(len(table) * max(x.shape[1], widest(model)))
+        result = np.asarray(programs.call(function, model, table, opt_level=opt_level))[: len(x)]
+        return placement.cast(result.copy(), dtype)
+
+
+def _beside(model: Any, x: jax.Array) -> Any:
+    leaf = jax.tree.leaves(model)[0]
+    elsewhere = isinstance(leaf, jax.Array) and leaf.devices() != x.devices()
+    return jax.device_put(model, next(iter(x.devices()))) if elsewhere else model
+
+
+def _apply_narrowed(function: Verb, model: Any, x: AnyArray, inverse: bool) -> AnyArray:
+    model = placement.to_host(model)
+    places = placement.locations(model).values()
+    offset = [np.zeros(()), *places][-1] * getattr(model, "with_mean", True)
+    model = placement.cast(placement.shifted(model, -offset), FLOAT32)
+    table = narrowed(x, 0 if inverse else offset)  # type: ignore[arg-type]
+    result = apply(function, model, table)
+    result = placement.cast(result + offset if inverse else result, placement.result_dtype(x))
+    return jax.device_put(result, x.sharding) if isinstance(x, jax.Array) else result
+
+
+def _require_room(function: Verb, model: Any, stacked: bool) -> None:
+    """Refuse a result that cannot fit. A wide model is far smaller than its (d, d) matrices."""
+    leaf = jax.tree.leaves(model)[0]
+    members = len(leaf) if stacked else 1
+    if fits_in_memory(Need(_COPIES * members * widest(model, stacked) ** 2), leaf.dtype):
+        return
+    shapes = jax.eval_shape(jax.vmap(function) if stacked else function, model)
+    largest = max(jax.tree.leaves(shapes), key=lambda part: part.size)
+    what = f"a {' x '.join(f'{size:,}' for size in largest.shape)} matrix"
+    need = Need(_COPIES * largest.size, what, "Use fewer columns.")
+    require_memory(need, leaf.dtype)
+
+
+def derive(function: Verb, model: Any, stacked: bool = False, settings: Any = None) -> Any:
+    """``function(model)``, in the place of the model."""
+    leaf = jax.tree.leaves(model)[0]
+    with placement.precision(FLOAT32 if must_narrow(leaf.dtype) else leaf.dtype):
+        _require_room(partial(function, **settings or {}), model, stacked)
+        result = programs.call(function, model, stacked=stacked, settings=settings)
+    return result if isinstance(leaf, jax.Array) else placement.to_host(result)
+
+
+def map_parts(function: Verb, x: Array, data: Any, shared: int = 0, settings: Any = None) -> Any:
+    """``function(*data)`` on each device's part of the first axis, as that of ``x`` is cut.
+
+    Every device gets the first ``shared`` arguments whole. The result lies as ``x`` does.
+    """
+    layout, given = shards.by_first_axis(x), x.sharding
+    data = tuple(shards.resharded(x) if part is x else placement.to_host(part) for part in data)
+    with shards.on_mesh_of(x):
+        result = programs.call(shards.map_over(function, layout, shared), *data, settings=settings)
+    return jax.device_put(result, NamedSharding(given.mesh, layout.spec))  # type: ignore[attr-defined]

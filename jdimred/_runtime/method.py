@@ -1,0 +1,197 @@
+"""What the library has to know of a method, and of one call of its fit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+
+from jdimred._numerics.models import FATAL, Status
+from jdimred._numerics.tuning import current
+from jdimred._tables import placement
+from jdimred._tables.linear import LinearMap
+from jdimred._tables.placement import FLOAT32, FLOAT64
+
+Settings = dict[str, Any]
+
+
+class Need(NamedTuple):
+    """The fewest numbers that a fit holds at once, what they are, and the way around them."""
+
+    cells: int = 0
+    what: str = ""
+    alternative: str = ""
+
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@cache
+def _capacity(device: Any) -> float:
+    if statistics := placement.device_memory():
+        return statistics.get("bytes_limit", np.inf)
+    granted = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(psutil.virtual_memory().total, np.inf if granted == "max" else int(granted))
+
+
+def capacity() -> float:
+    return _capacity(jax.default_device.value)
+
+
+def fits_in_memory(need: Need, dtype: np.dtype) -> bool:
+    return need.cells * dtype.itemsize <= capacity()
+
+
+def require_memory(need: Need, dtype: np.dtype) -> None:
+    if not fits_in_memory(need, dtype):
+        raise MemoryError(
+            f"This needs at least {need.cells * dtype.itemsize / 1e9:,.1f} GB for {need.what} "
+            f"in {dtype}, but the device has {capacity() / 1e9:,.1f} GB. {need.alternative}"
+        )
+
+
+def in_float64(job: "Job", status: int) -> Settings | None:
+    """The usual retry: float64 for what float32 left inexact."""
+    inexact = status & (Status.UNRESOLVED | Status.NOT_CONVERGED) and not status & FATAL
+    widens = job.dtype == FLOAT32 and current().has_float64
+    return {"dtype": FLOAT64} if inexact and widens else None
+
+
+def skipping_nan(job: "Job", status: int) -> Settings | None:
+    """The retry of a fit that can skip NaN. Looking for it takes a pass more than the first try."""
+    return {"skip_nan": True} if status & Status.NON_FINITE else in_float64(job, status)
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """All that estimators, batches, streams, experiments, saving and plots read of a method.
+
+    Attributes
+    ----------
+    name : str
+        The name under which it is saved.
+    core : module
+        Its ``fit`` and ``transform``, and any further verbs, such as ``predict``. With a
+        ``fit_moments`` it can be streamed, and its folds and resamples share their passes.
+    target : {"none", "classes", "numbers", "either"}
+        "numbers" is a table of them, whose columns follow the others in the moments.
+        "either" is classes or one column of numbers.
+    statistic : None, "moments" or "columns"
+        What ``fit_moments`` reads: the scatter, or each column's own moments.
+    reads_sparse : bool
+    sparse_settings : callable
+        ``sparse_settings(job)`` gives those that differ for a sparse table.
+    retry : callable
+        ``retry(job, status)`` gives the settings of a more careful fit, or None.
+    memory_needed : callable
+        ``memory_needed(job)`` gives a `Need`.
+    linear_map : callable, optional
+        ``linear_map(model, verb, is_sparse)`` gives the `LinearMap` that is this verb, or None.
+        NumPy and sparse tables then need no program. The default is ``core.projection``.
+    axis_prefix : str
+        The name of an axis in figures and tables.
+    axes : dict
+        The attributes to bootstrap, the first of which lines up the axes. Each has a letter for
+        every dimension: "a" turns with the axes, "s" is only reordered, and "." is neither.
+    likeness : callable, optional
+        ``likeness(replicates, full, x)`` compares axes, if their plain product would not do.
+    sweeps : dict
+        For a setting, a function that scores held-out rows at many of its values at once.
+    leave_one_out : callable, optional
+        ``leave_one_out(settings, rows_per_column)`` gives the closed form, if these have one.
+    """
+
+    name: str
+    core: Any
+    target: str = "none"
+    statistic: str | None = None
+    reads_sparse: bool = False
+    sparse_settings: Callable[["Job"], Settings] = lambda job: {}
+    retry: Callable[["Job", int], Settings | None] = in_float64
+    memory_needed: Callable[["Job"], Need] = lambda job: Need()
+    linear_map: Callable[[Any, str, bool], LinearMap | None] | None = None
+    axis_prefix: str = "Axis "
+    axes: Mapping[str, str] = field(default_factory=dict)
+    likeness: Callable[..., np.ndarray] | None = None
+    sweeps: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    leave_one_out: Callable[[Settings, float], Any] | None = None
+
+    def with_fit(self, fit: Callable[..., Any]) -> "Method":
+        """The same method, fitted to another kind of input."""
+        return replace(self, core=SimpleNamespace(**vars(self.core) | {"fit": fit}))
+
+    def solve(self, summary: Any, **settings: Any) -> Any:
+        """``core.fit_moments``, given the settings of ``core.fit``."""
+        names = self.core.fit_moments.stage.names
+        return self.core.fit_moments(summary, **{k: v for k, v in settings.items() if k in names})
+
+    def reads_moments(self, settings: Settings) -> bool:
+        """Whether moments are enough. With missing values they are not."""
+        return bool(self.statistic) and not (settings.get("pairwise") or settings.get("missing"))
+
+    def as_linear(self, model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
+        if getattr(model, "allows_missing", False):
+            return None
+        if self.linear_map:
+            return self.linear_map(model, verb, is_sparse)
+        projects = verb == "transform" and hasattr(self.core, "projection")
+        return LinearMap(*self.core.projection(model)) if projects else None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call of a method's ``fit``, on tables of one dtype that are padded to ``shape``.
+
+    ``shiftable`` says that moving all rows by a vector only moves the model's locations.
+    ``largest_factorisation`` is the order of the largest matrix that LAPACK is expected to see,
+    and ``width`` the number of kernel values a row. ``reads_table`` says that the fit can be given
+    a `Table`, and ``in_stages`` that even an array is fitted stage by stage.
+    """
+
+    method: Method
+    settings: Settings
+    shape: tuple[int, int]
+    data_dtype: np.dtype
+    takes_y: bool = False
+    sparse: bool = False
+    shiftable: bool = True
+    largest_factorisation: int = 0
+    width: int = 0
+    reads_table: bool = True
+    in_stages: bool = False
+
+    @property
+    def cells(self) -> int:
+        return self.shape[0] * max(self.shape[1], self.width)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype to work in."""
+        return self.settings.get("dtype") or self.data_dtype
+
+    def arguments(self, x: Any, y: Any) -> tuple[Any, ...]:
+        return (x, y) if self.takes_y else (x,)
+
+    def having(self, **settings: Any) -> "Job":
+        return replace(self, settings=self.settings | settings)
+
+    def for_sparse(self) -> "Job":
+        """The job for a sparse table, which its method may solve in another way."""
+        job = replace(self, sparse=True)
+        return job.having(**self.method.sparse_settings(job))
+
+    def require_memory(self) -> None:
+        require_memory(self.method.memory_needed(self), self.dtype)
+
+    def retry_more_precisely(self, status: int) -> "Job | None":
+        """The job to run next, if this status calls for a new one and it fits in memory."""
+        changes = self.method.retry(self, status) or {}
+        job = self.having(**changes)
+        old = self.settings
+        is_new = any(old.get(name) is None or old[name] != new for name, new in changes.items())
+        return job if is_new and fits_in_memory(job.method.memory_needed(job), job.dtype) else None

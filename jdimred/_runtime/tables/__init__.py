@@ -1,1 +1,0 @@
-"""Tables that are not one array on one device: large, sparse or sharded."""

@@ -1,0 +1,1 @@
+"""Where rows come from: the host, a sparse matrix or shards. All NumPy arithmetic is here."""

@@ -1,0 +1,432 @@
+"""Principal component analysis: the leading eigenpairs of ``C = Z' W Z / (n - 1)``.
+
+``Z`` is the centred (and optionally standardised) table, ``W`` the weights and ``n`` their sum.
+Reference: Jolliffe, *Principal Component Analysis* (2002).
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jdimred._numerics import arithmetic, eigen, linalg, models
+from jdimred._numerics.arithmetic import eps, inner, matmul, power_of_two, reciprocal, safe_sqrt
+from jdimred._numerics.models import Status, flag, is_fatal, location, model, static, unless_fatal
+from jdimred._numerics.moments import of_one_class, residual_dof
+from jdimred._numerics.stages import cond_if_any, jit, staged
+from jdimred._numerics.table import Frame, Table, as_rows, as_table, map_rows
+from jdimred.core import columns
+from jdimred.core._solvers import latent, spectrum
+from jdimred.core.columns import Columns
+from jdimred.core.moments import Moments, pool
+
+# A result less than this many times its rounding has under three digits.
+_FEW_DIGITS = 1024
+
+
+@model
+class PCAModel:
+    """Principal axes. Those past ``rank`` are zero.
+
+    Attributes
+    ----------
+    mean, scale : (d,)
+        ``scale`` is the standard deviation under ``standardize``, and otherwise 1.
+    components : (k, d)
+        Orthonormal rows, each with its largest entry positive.
+    explained_variance, explained_variance_ratio, singular_values : (k,)
+    noise_variance : float
+        The variance that the components leave, over the d - rank other directions.
+    n_samples : float
+        The total weight.
+    rank, status : int
+    """
+
+    mean: Array = location()
+    scale: Array
+    components: Array
+    explained_variance: Array
+    explained_variance_ratio: Array
+    singular_values: Array
+    noise_variance: Array
+    n_samples: Array
+    rank: Array
+    status: Array
+    whiten: bool = static()
+    allows_missing: bool = static()
+
+
+@model
+class _Options:
+    standardize: bool = static()
+    whiten: bool = static()
+    solver: str = static()
+
+
+def _scaling(moments: Moments, standardize: bool) -> tuple[Array, Array]:
+    """The factor for columns that are in the moments' units, and the unit they then share."""
+    if standardize:
+        variances = moments.scaled_squares / (moments.counts[0] - 1)
+        return reciprocal(safe_sqrt(variances)), jnp.ones_like(moments.counts[0])
+    common = power_of_two(jnp.max(jnp.where(moments.scaled_squares > 0, moments.unit, 0)))
+    # A constant column's unit is arbitrary. The cap keeps its factor from overflowing.
+    return jnp.minimum(moments.unit / common, 1 / eps(common.dtype)), common
+
+
+def _column_squares(moments: Moments, factor: Array) -> tuple[Array, Array]:
+    """Each column's sum of squares, and that of the rounding in its cells."""
+    squares = moments.scaled_squares * factor**2
+    offsets = jnp.where(squares > 0, moments.means[0] / moments.unit * factor, 0)
+    return squares, (squares + (moments.counts[0] - 1) * offsets**2) * (moments.data_eps / 2) ** 2
+
+
+def _per_direction(squares: Array, moments: Moments, rank: Array, common: Array) -> Array:
+    """The noise variance that this sum of squares outside the components makes."""
+    n_outside = (len(moments.unit) - rank).astype(squares.dtype)
+    return squares * reciprocal(n_outside) / (moments.counts[0] - 1) * common * common
+
+
+@jit
+def _finish(
+    moments: Moments, found: eigen.Spectrum, n_present: Any, fraction: Any, options: _Options
+) -> tuple[PCAModel, Array]:
+    """Decide which eigenpairs count, and express them in the data's units.
+
+    The noise variance is a difference. The second result says that it has lost most digits.
+    """
+    (values, axes), dtype = found.pairs, moments.unit.dtype
+    standardize, solver = options.standardize, options.solver
+    divisor, status = residual_dof(moments.counts, moments.status, 1)
+    mean, std = moments.means[0], moments.std(divisor)
+    factor, common = _scaling(moments, standardize)
+    squares, cell_noise = _column_squares(moments, factor)
+    total = jnp.sum(squares)
+
+    # Centring costs a dimension, and so does each constant column.
+    full_rank = jnp.minimum(n_present - 1, jnp.sum(std > 0))
+    wanted = jnp.arange(values.shape[0]) < full_rank
+    if fraction is not None:
+        within, flags = spectrum.within_fraction(values, total, fraction)
+        wanted, status = wanted & within, status | flags
+    # An axis is noise below the solver's rounding, or below that of the cells it combines.
+    real, unresolved = spectrum.judge(found, squares, solver == "svd", moments.data_eps)
+    kept = wanted & real & (values > matmul(axes**2, cell_noise))
+    if solver == "moments":
+        # They leave no rows to refit from.
+        kept &= values >= arithmetic.resolution(dtype, moments.data_eps) * values[0]
+    rank = jnp.sum(kept, dtype=jnp.int32)
+    # A coarse column can make one axis noise although a later one is not.
+    source = jnp.searchsorted(jnp.cumsum(kept), jnp.arange(1, kept.size + 1), method="compare_all")
+    values = values.at[source].get(mode="fill", fill_value=0)
+    axes = axes.at[source].get(mode="fill", fill_value=0)
+
+    variance = values / divisor * common * common
+    representable = (values == 0) | ((variance >= jnp.finfo(dtype).tiny) & (variance < jnp.inf))
+    rest, leaves_some = total - jnp.sum(values), rank < full_rank
+    rest = jnp.where(leaves_some & (rest > 16 * eps(dtype) * total), rest, 0)
+    lost = leaves_some & (rest < _FEW_DIGITS * eps(dtype) * total) & (solver == "moments")
+    flags = spectrum.flags(found, moments, kept, (wanted & unresolved) | lost, ~representable)
+    status = unless_fatal(status, flags)
+    fitted = PCAModel(
+        mean=mean,
+        scale=jnp.where((std > 0) & standardize, std, 1),
+        components=axes * eigen.signs(axes, moments.data_eps)[:, None],
+        explained_variance=variance,
+        explained_variance_ratio=values * reciprocal(total),
+        singular_values=safe_sqrt(values) * common,
+        noise_variance=_per_direction(rest, moments, rank, common),
+        n_samples=moments.counts[0],
+        rank=rank,
+        status=status,
+        whiten=options.whiten,
+        allows_missing=False,
+    )
+    cancelled = leaves_some & (rest < 4 * eps(dtype) ** 0.5 * total) & ~is_fatal(status)
+    return models.nan_if_fatal(fitted), cancelled
+
+
+@jit
+def _measured_noise(
+    fitted: PCAModel, moments: Moments, outside: Array, standardize: bool
+) -> tuple[Array, Array]:
+    """The noise variance and the status, given the rows' squares ``outside`` the components."""
+    factor, common = _scaling(moments, standardize)
+    squares, cell_noise = _column_squares(moments, factor)
+    rounding = eps(outside.dtype) ** 2 * jnp.sum(squares)
+    in_cells = matmul(1 - jnp.sum(fitted.components**2, axis=0), cell_noise)
+    real = outside > 16 * (16 * rounding + in_cells)
+    limit = _FEW_DIGITS**2 * rounding
+    lost = (outside < limit) & ~spectrum.is_only_dependence(outside.dtype, squares, limit)
+    noise = _per_direction(jnp.where(real, outside, 0), moments, fitted.rank, common)
+    return noise, fitted.status | flag(lost, Status.UNRESOLVED)
+
+
+@jit
+def _frame(moments: Moments, standardize: bool) -> Frame:
+    return Frame.of(moments, _scaling(moments, standardize)[0])
+
+
+@jit
+def fit_moments(
+    moments: Moments,
+    *,
+    n_components: int | None = None,
+    variance_fraction: ArrayLike | None = None,
+    standardize: bool = False,
+    whiten: bool = False,
+    n_rows: ArrayLike | None = None,
+) -> PCAModel:
+    """`fit`, from the moments of the rows. Classes, if any, are pooled.
+
+    Components that a scatter cannot resolve are zero, and flagged. ``n_rows`` bounds the rank.
+    """
+    if moments.is_diagonal:
+        raise ValueError("PCA needs the full scatter; fit the moments with diagonal=False.")
+    moments = pool(moments)
+    count = spectrum.count_axes(n_components, moments.unit.shape[0])
+    found = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
+    n_rows = moments.unit.shape[0] + 1 if n_rows is None else n_rows
+    options = _Options(standardize, whiten, "moments")
+    return _finish(moments, found, n_rows, variance_fraction, options)[0]
+
+
+@jit
+def to_moments(model: PCAModel) -> Moments:
+    """The moments of the training rows, if they were complete and no variance was left out."""
+    axes = model.components * model.singular_values[:, None]
+    return of_one_class(model.n_samples, model.mean, model.scale, matmul(axes.T, axes))
+
+
+@staged
+def fit(
+    x: ArrayLike | Table,
+    *,
+    n_components: int | None = None,
+    variance_fraction: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    standardize: bool = False,
+    whiten: bool = False,
+    solver: str = "auto",
+    missing: str | None = None,
+    tol: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> PCAModel:
+    """Find the principal axes of a table.
+
+    Parameters
+    ----------
+    x : (n, d)
+    n_components : int, optional
+        ``min(n, d)`` by default.
+    variance_fraction : float, optional
+        Keep the fewest axes that explain this share of the variance, and zero the others.
+    standardize : bool
+        Analyse the correlation matrix, so that the columns' units do not matter.
+    whiten : bool
+        Have `transform` give scores of unit variance.
+    solver : {"auto", "covariance", "gram", "krylov", "svd"}
+        All but "svd" square the condition number, and set ``Status.UNRESOLVED`` when a
+        requested component is too small for that.
+    missing : None or "em"
+        "em" takes NaN for a missing value, and fits probabilistic PCA to the cells there are by
+        maximum likelihood. It needs ``n_components``, and has no derivative.
+    tol : float, optional
+        The relative residual at which "krylov" stops; by default ``4 sqrt(epsilon)``. For "em",
+        the relative distance left to go; by default ``sqrt(epsilon)``, and at least 1e-6.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = core.pca.fit(X, n_components=2)
+    >>> core.pca.transform(model, X).shape
+    (150, 2)
+    """
+    table = as_table(x, None, weights, dtype)
+    count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features))
+    if missing is not None:
+        if missing != "em" or n_components is None or variance_fraction is not None:
+            raise ValueError("missing must be None, or 'em' with a number for n_components.")
+        return _fit_incomplete(table, count, _Options(standardize, whiten, "em"), tol)
+    solver = spectrum.solver_for(table, count, solver)
+    moments = table.moments(diagonal=solver != "covariance")
+    frame = _frame(moments, standardize)
+    if solver == "covariance":
+        found = spectrum.by_covariance(moments, frame.factor, count)
+    else:
+        found = spectrum.from_rows(table, frame, count, solver, tol)
+    options = _Options(standardize, whiten, solver)
+    fitted, cancelled = _finish(moments, found, table.n_present, variance_fraction, options)
+    if count == min(table.n_rows, table.n_features) and variance_fraction is None:
+        return fitted
+
+    def measure() -> tuple[Array, Array]:
+        outside = table.squares_outside(frame, fitted.components)
+        return _measured_noise(fitted, moments, outside, standardize)
+
+    noise, status = cond_if_any(cancelled, measure, (fitted.noise_variance, fitted.status))
+    return replace(fitted, noise_variance=noise, status=status)
+
+
+@jit
+def _completed(found: Columns, weights: Array, standardize: bool) -> tuple[Moments, Frame, Array]:
+    """Moments that give each column its observed spread, their frame, and its observed squares."""
+    total = jnp.sum(weights)
+    squares = found.scaled_squares * reciprocal(found.counts) * total
+    status = unless_fatal(found.status, flag(found.counts == 0, Status.TOO_LITTLE_WEIGHT))
+    parts = (found.means[None], found.mean_residuals[None], found.unit, squares)
+    moments = Moments(total[None], *parts, status, found.data_eps)
+    factor = _scaling(moments, standardize)[0] * (squares > 0)
+    return moments, Frame.of(moments, factor), jnp.sum(found.scaled_squares * factor**2)
+
+
+@jit
+def _finish_em(
+    moments: Moments, frame: Frame, solved: Any, n_present: Any, options: _Options
+) -> PCAModel:
+    found, unfinished = solved
+    lengths, axes = linalg.right_singular(found.loadings.T)
+    total, noise = moments.counts[0], found.noise**2
+    pairs = eigen.Eigenpairs((lengths**2 + noise) * total, axes)
+    leading = eigen.Spectrum(pairs, 0 * noise, unfinished)
+    fitted = _finish(moments, leading, n_present, None, options)[0]
+    # The variance is that of the model, not of the cells that happen to be there.
+    noise *= total / (total - 1) * _scaling(moments, options.standardize)[1] ** 2
+    variance = fitted.explained_variance
+    outside = jnp.sum(frame.factor > 0, dtype=noise.dtype) - fitted.rank
+    limit = arithmetic.resolution(noise.dtype) * variance[0]
+    variances = (moments.std(total) / fitted.scale) ** 2
+    lost = (noise < limit) & ~spectrum.is_only_dependence(noise.dtype, variances, limit)
+    return replace(
+        fitted,
+        mean=fitted.mean + found.mean * reciprocal(frame.factor) * frame.unit,
+        explained_variance_ratio=variance * reciprocal(jnp.sum(variance) + outside * noise),
+        noise_variance=jnp.where(is_fatal(fitted.status), jnp.nan, noise),
+        status=unless_fatal(fitted.status, flag(lost, Status.UNRESOLVED)),
+        allows_missing=True,
+    )
+
+
+def _fit_incomplete(table: Table, count: int, options: _Options, tol: Any) -> PCAModel:
+    found = columns.of_rows(table, skip_nan=True)
+    moments, frame, total = _completed(found, table.weights, options.standardize)
+    tol = max(eps(table.dtype) ** 0.5, 1e-6) if tol is None else tol
+    solved = latent.fit_by_em(table, frame, total, count, tol)
+    return _finish_em(moments, frame, solved, table.n_present, options)
+
+
+def _map(model: PCAModel, function: Callable[[Array], Array], x: ArrayLike) -> Array:
+    x = as_rows(x, len(model.mean))
+    if not model.allows_missing:
+        return map_rows(function, x)
+    width = len(model.components) ** 2
+    return map_rows(lambda tile: latent.unless_empty(function(tile), tile), x, width)
+
+
+def _as_latent(model: PCAModel, tile: Array) -> tuple[Array, Array, Array, Array]:
+    """The arguments of `latent.posterior`."""
+    seen, noise = ~jnp.isnan(tile), model.noise_variance
+    loadings = model.components.T * safe_sqrt(model.explained_variance - noise)
+    z = jnp.where(seen, (tile - model.mean) / model.scale, 0)
+    return z, seen, loadings, jnp.full_like(model.mean, noise)
+
+
+def _filled(model: PCAModel, tile: Array) -> Array:
+    if not model.allows_missing:
+        return tile
+    _, seen, loadings, _ = given = _as_latent(model, tile)
+    expected = inner(latent.posterior(*given).scores, loadings) * model.scale + model.mean
+    return jnp.where(seen, tile, expected)
+
+
+def projection(model: PCAModel) -> tuple[Array, Array]:
+    """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
+    axes = model.components / model.scale
+    if model.whiten:
+        variance = model.explained_variance
+        axes = axes / (variance + (variance == 0))[:, None] ** 0.5
+    return model.mean, axes
+
+
+@jit
+def transform(model: PCAModel, x: ArrayLike) -> Array:
+    """The scores (n, k) of ``x`` (n, d)."""
+    centre, axes = projection(model)
+    return _map(model, lambda tile: inner(_filled(model, tile) - centre, axes), x)
+
+
+@jit
+def impute(model: PCAModel, x: ArrayLike) -> Array:
+    """``x`` (n, d) with each NaN at its expected value, for a model fitted with ``missing``."""
+    width = len(model.components) ** 2
+    return map_rows(partial(_filled, model), as_rows(x, len(model.mean)), width)
+
+
+@jit
+def inverse_transform(model: PCAModel, z: ArrayLike) -> Array:
+    """The rows (n, d) in the span of the components that have scores ``z`` (n, k)."""
+    axes = loadings(model).T if model.whiten else model.components
+    return matmul(as_rows(z, axes.shape[0]), axes * model.scale) + model.mean
+
+
+@jit
+def loadings(model: PCAModel) -> Array:
+    """Components times their standard deviations, (d, k).
+
+    Under ``standardize`` these are the correlations of the variables with the scores.
+    """
+    return model.components.T * safe_sqrt(model.explained_variance)
+
+
+def _distances(model: PCAModel, tile: Array) -> tuple[Array, Array]:
+    z = (_filled(model, tile) - model.mean) / model.scale
+    scores = inner(z, model.components)
+    outside = (z - matmul(scores, model.components)) ** 2
+    within = matmul(scores**2, reciprocal(model.explained_variance))
+    return within, matmul(outside, jnp.ones_like(z[0]))
+
+
+@jit
+def t_squared(model: PCAModel, x: ArrayLike) -> Array:
+    """Hotelling's T-squared (n,): the squared scores over their variances, summed."""
+    return _map(model, lambda tile: _distances(model, tile)[0], x)
+
+
+@jit
+def residual(model: PCAModel, x: ArrayLike) -> Array:
+    """The squared distance (n,) of each row from the span of the components: Q, or SPE."""
+    return _map(model, lambda tile: _distances(model, tile)[1], x)
+
+
+@jit
+def score_samples(model: PCAModel, x: ArrayLike) -> Array:
+    """The log likelihood (n,) of each row under probabilistic PCA (Tipping and Bishop, 1999).
+
+    Outside the components the variance is ``noise_variance``. If that is zero, it is the
+    likelihood within their span, and -inf for a row outside it. With missing values it is that of
+    the cells there are.
+    """
+    variances, noise = model.explained_variance, model.noise_variance
+    n_outside = jnp.where(noise > 0, model.mean.shape[0] - model.rank, 0).astype(noise.dtype)
+    constant = jnp.sum(jnp.log(jnp.where(variances == 0, 1, variances)))
+    constant += n_outside * jnp.log(jnp.where(noise > 0, noise, 1))
+    constant += 2 * jnp.sum(jnp.log(model.scale)) + (model.rank + n_outside) * math.log(2 * math.pi)
+
+    # The rows may have been stored in float32, whatever they are now.
+    rounding = 1024 * eps(jnp.float32) * jnp.sum(variances)
+    cell_rounding = 256 * eps(jnp.float32) ** 2 * jnp.sum((model.mean / model.scale) ** 2)
+
+    def log_likelihood(tile: Array) -> Array:
+        if model.allows_missing:
+            given = _as_latent(model, tile)
+            return latent.log_likelihood(*given, model.scale, latent.posterior(*given))
+        within, outside = _distances(model, tile)
+        impossible = (noise == 0) & (outside > rounding * (1 + within) + cell_rounding)
+        logs = -(within + outside * reciprocal(noise) + constant) / 2
+        return jnp.where(impossible, -jnp.inf, logs)
+
+    return _map(model, log_likelihood, x)

@@ -1,1 +1,0 @@
-"""What all estimators share: input checks, fitted attributes and messages."""

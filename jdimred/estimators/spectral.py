@@ -1,0 +1,327 @@
+"""`PCA` and `TruncatedSVD`."""
+
+import numbers
+from dataclasses import KW_ONLY, replace
+from typing import Any
+
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+
+from jdimred._numerics.models import FATAL, Status
+from jdimred._runtime.executor import Dataset
+from jdimred._runtime.method import Job, Method, Need, Settings, in_float64
+from jdimred._tables import placement
+from jdimred._tables.linear import LinearMap
+from jdimred._tables.placement import AnyArray
+from jdimred.core import pca, svd
+from jdimred.core._solvers import spectrum
+from jdimred.estimators import _inputs as inputs, _messages as messages
+from jdimred.estimators._base import Density, Fitted, Invertible, Projection, Schema, estimator
+from jdimred.estimators._streams import Streaming
+
+_MAX_SPARSE_FOR_SVD = 2048
+_SOLVERS = {"auto": "auto", "covariance_eigh": "covariance", "gram": "gram", "full": "svd"}
+_SOLVERS |= dict.fromkeys(("krylov", "arpack", "randomized"), "krylov")
+
+
+def _sparse_solver(job: Job) -> Settings:
+    count = job.settings["n_components"] or min(job.shape)
+    auto = job.settings["solver"] == "auto"
+    return {"solver": spectrum.choose_solver(*job.shape, count, sparse=True)} if auto else {}
+
+
+def _retry(job: Job, status: int) -> Settings | None:
+    if status & FATAL or job.settings.get("missing"):
+        return in_float64(job, status)
+    if status & Status.NOT_CONVERGED:
+        return {"solver": "covariance" if job.shape[0] >= job.shape[1] else "gram"}
+    # The SVD reads dense tiles, and all rows at once if they are fewer than the columns.
+    feasible = not job.sparse or job.shape[1] <= min(job.shape[0], _MAX_SPARSE_FOR_SVD)
+    by_svd = {"solver": "svd"} if status & Status.UNRESOLVED and feasible else None
+    return in_float64(job, status) or by_svd
+
+
+def _memory_needed(job: Job) -> Need:
+    (n_rows, n_features), solver = job.shape, job.settings["solver"]
+    count = job.settings["n_components"] or min(job.shape)
+    if job.settings.get("missing"):
+        cells = 2 * (n_features + min(n_rows, 256)) * count**2
+        return Need(cells, "a k x k matrix for each column", "Ask for fewer components.")
+    solver = spectrum.choose_solver(n_rows, n_features, count) if solver == "auto" else solver
+    if solver == "krylov":
+        return Need(4 * count * n_features, f"{count:,} components", "Ask for fewer.")
+    size = {"covariance": n_features, "gram": n_rows}.get(solver, min(job.shape))
+    rows = n_rows * n_features * (solver != "covariance" and size == n_rows and not job.sparse)
+    what = f"a {size:,} x {size:,} matrix and its eigenvectors"
+    way = "With a small count for n_components, the default solver needs no such matrix."
+    return Need(3 * size**2 + count * n_features + rows, what, way)
+
+
+def _pca_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
+    if verb != "transform":
+        return None
+    # Dividing the components of a wide table by ones would take longer than applying them.
+    scaled = model.whiten or np.any(model.scale != 1)
+    centre, axes = pca.projection(model) if scaled else (model.mean, model.components)
+    return LinearMap(centre, axes, 1.0 if model.whiten else model.explained_variance**0.5)
+
+
+def _svd_map(model: Any, verb: str, is_sparse: bool) -> LinearMap:
+    (centre, axes), values = svd.projection(model), model.singular_values[:, None]
+    return LinearMap(centre, axes if verb == "transform" else axes / (values + (values == 0)))
+
+
+_SVD = Method(
+    "TruncatedSVD",
+    svd,
+    reads_sparse=True,
+    sparse_settings=_sparse_solver,
+    retry=_retry,
+    memory_needed=_memory_needed,
+    linear_map=_svd_map,
+    axis_prefix="SV",
+)
+_VARIANCES = {"explained_variance": "s", "explained_variance_ratio": "s"}
+_PCA = replace(
+    _SVD,
+    name="PCA",
+    core=pca,
+    statistic="moments",
+    linear_map=_pca_map,
+    axis_prefix="PC",
+    axes={"components": "a.", "loadings": ".a"} | _VARIANCES,
+)
+
+
+class Spectral(Projection, Invertible):
+    """A count or a share of components, and the solvers that find them."""
+
+    _solver_setting: str
+    n_components: int | float | None
+    tol: float
+
+    components_ = Fitted(axis=-2)
+    explained_variance_ = Fitted(axis=-1)
+    explained_variance_ratio_ = Fitted(axis=-1)
+    singular_values_ = Fitted(axis=-1)
+    n_samples_ = Fitted()
+    rank_ = Fitted()
+
+    def _request(self) -> tuple[int | None, float | None]:
+        """``n_components`` as a count or as a share."""
+        asked = self.n_components
+        if asked is None or isinstance(asked, numbers.Integral):
+            return inputs.count("n_components", asked), None
+        if not isinstance(asked, numbers.Real) or not 0 < float(asked) <= 1:
+            raise ValueError(
+                "n_components must be a positive integer, a share of the variance in (0, 1], "
+                f"or None, got {asked!r}."
+            )
+        return None, float(asked)
+
+    def _solver(self) -> str:
+        name = self._solver_setting
+        return _SOLVERS[inputs.choice(name, getattr(self, name), _SOLVERS)]
+
+    def _check_size(self, n_rows: int, n_features: int) -> None:
+        count = self._request()[0]
+        if count is not None and count > min(n_rows, n_features):
+            raise ValueError(
+                f"n_components={count} is more than min(n_samples, n_features), with "
+                f"n_samples={n_rows} and n_features={n_features}."
+            )
+
+    def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
+        count, share = self._request()
+        tol, solver = inputs.real("tol", self.tol, 0) or None, self._solver()
+        return {"n_components": count, "variance_fraction": share, "solver": solver, "tol": tol}
+
+    def _job(self, n_rows: int, schema: Schema, steps: int | None, pairwise: bool = False) -> Job:
+        job = super()._job(n_rows, schema, steps, pairwise=self._solver() == "gram")
+        count, order = job.settings["n_components"], min(job.shape)
+        if count and self._solver() != "svd":
+            # Few components are found in a subspace a few times their number.
+            order = min(order, 8 * (count + 8))
+        return replace(job, largest_factorisation=order, shiftable=self._method.core is pca)
+
+    def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        count, share = self._request()
+        if share is not None:
+            return np.maximum(np.asarray(model.rank), 1)
+        return count or np.minimum(np.fmax(np.asarray(model.n_samples).round(), n_rows), n_features)
+
+    def _trimmed(self, model: Any, width: int) -> Any:
+        size = placement.round_up(width)
+        return model if size >= model.components.shape[-2] else self._cut(model, size)
+
+    def _input_width(self, model: Any, inverse: bool) -> int:
+        return model.components.shape[-2 if inverse else -1]
+
+
+@estimator(_PCA)
+class PCA(Spectral, Density, Streaming):
+    """Principal component analysis, of a dense or sparse table.
+
+    Parameters
+    ----------
+    n_components : int, float or None
+        A count; a share of the variance in (0, 1], to keep the fewest components that explain
+        it; or None for ``min(n, d)``.
+    standardize : bool
+        Analyse the correlation matrix, so that the columns' units do not matter.
+    whiten : bool
+        Have `transform` give scores of unit variance.
+    missing : None or "em"
+        "em" takes NaN for a missing value. It fits probabilistic PCA to the cells there are, by
+        maximum likelihood, and gives each missing value of a new row its expected value. It needs a
+        count of components.
+    svd_solver : {"auto", "covariance_eigh", "gram", "krylov", "full"}
+        All give the same answer; "auto" takes the fastest for the shape. "full" is the SVD,
+        and "arpack" and "randomized" mean "krylov". If a requested component is too small for
+        the solver, the fit is repeated in float64, and then by SVD.
+    tol : float
+        The relative residual at which "krylov" stops; 0 means four times the root of epsilon.
+        For "em" it is the relative distance left to go.
+    random_state, copy
+        Accepted as in scikit-learn. No result is random and the input is never overwritten.
+
+    Attributes
+    ----------
+    components_ : (k, d)
+        Orthonormal rows with their largest entry positive. Those past ``rank_`` are zero.
+    loadings_ : (d, k)
+        Components times their standard deviations. Under ``standardize``, the correlations of
+        the variables with the scores.
+    explained_variance_, explained_variance_ratio_, singular_values_ : (k,)
+    mean_, scale_ : (d,)
+    noise_variance_ : float
+        The variance that the components leave, over the d - k other directions.
+    n_components_, rank_ : int
+    n_samples_ : float
+    model_ : `jdimred.core.pca.PCAModel`
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.PCA(2).fit(X).explained_variance_ratio_.round(3)
+    array([0.925, 0.053])
+    """
+
+    n_components: int | float | None = None
+    _: KW_ONLY
+    standardize: bool = False
+    whiten: bool = False
+    missing: str | None = None
+    svd_solver: str = "auto"
+    tol: float = 0.0
+    random_state: Any = None
+    copy: bool = True
+
+    _solver_setting = "svd_solver"
+
+    loadings_ = Fitted(pca.loadings, axis=-1)
+    mean_ = Fitted()
+    scale_ = Fitted()
+    noise_variance_ = Fitted()
+
+    def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
+        settings = super()._settings(shape, n_classes)
+        missing = inputs.choice("missing", self.missing, (None, "em"))
+        if missing and settings["n_components"] is None:
+            raise ValueError("missing='em' needs n_components to be a count, such as PCA(2).")
+        own = {"standardize": bool(self.standardize), "whiten": bool(self.whiten)}
+        return settings | own | {"missing": missing}
+
+    @property
+    def _missing_advice(self) -> str | None:  # type: ignore[override]
+        return None if self.missing else "With missing='em', every cell there is gets used. "
+
+    def _keeps_moments(self) -> bool:
+        return not self.noise_variance_.item()
+
+    def _cautions(self, model: Any, data: Dataset, names: Any) -> list[messages.Caution]:
+        status = int(model.status)
+        lost = status & Status.UNRESOLVED if data.moments is not None else 0
+        found = messages.cautions(status ^ lost, data, names)
+        if lost:
+            text = (
+                f"The variances after the first {model.rank.item()} are zero or inexact: the "
+                "columns are dependent, or those are too small for a stream to resolve. "
+                "standardize=True helps if the columns' scales differ."
+            )
+            found.append((UserWarning, text))
+        if model.rank.item() == 0:
+            found.append((UserWarning, "Every column is constant, so all components are zero."))
+        elif inputs.is_correlation(data.x):
+            text = (
+                "X looks like a correlation matrix, but its rows were taken for observations. For "
+                "the matrix's own components use numpy.linalg.eigh, and for its factors "
+                "FactorAnalysis.fit_correlation."
+            )
+            found.append((UserWarning, text))
+        return found
+
+    def t_squared(self, X: Any) -> AnyArray:
+        """Hotelling's T-squared (n,): how far each row is from the mean, within the components."""
+        return self._apply("t_squared", X)
+
+    def residual(self, X: Any) -> AnyArray:
+        """The squared distance (n,) of each row from the span of the components: Q, or SPE."""
+        return self._apply("residual", X)
+
+    @available_if(lambda self: self.missing is not None)
+    def impute(self, X: Any) -> AnyArray:
+        """``X`` with each missing value at its expected value, given the row's other cells."""
+        return self._apply("impute", X)
+
+
+@estimator(_SVD)
+class TruncatedSVD(Spectral):
+    """The leading singular values and vectors of a dense or sparse table, with no centring.
+
+    ``inverse_transform(transform(X))`` is the best approximation of ``X`` of that rank.
+
+    Parameters
+    ----------
+    n_components : int, float or None
+        A count; a share of the variance in (0, 1], to keep the fewest components whose
+        ``explained_variance_ratio_`` reaches it; or None for ``min(n, d)``.
+    algorithm : {"auto", "covariance_eigh", "gram", "krylov", "full"}
+        As ``svd_solver`` of `PCA`. All give the same answer.
+    tol : float
+        The relative residual at which "krylov" stops; 0 means four times the root of epsilon.
+    n_iter, random_state
+        Accepted as in scikit-learn. No result is random, and iteration stops on a residual.
+
+    Attributes
+    ----------
+    components_ : (k, d)
+        The right singular vectors, with their largest entry positive. Those past ``rank_`` are
+        zero. `left_vectors` gives the left ones.
+    singular_values_ : (k,)
+        In falling order.
+    explained_variance_, explained_variance_ratio_ : (k,)
+        The variance of each score, dividing by n, and its share of the columns' variance.
+    n_components_, rank_ : int
+    n_samples_ : float
+    model_ : `jdimred.core.svd.SVDModel`
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.TruncatedSVD(2).fit(X).singular_values_.round(2)
+    array([95.96, 17.76])
+    """
+
+    n_components: int | float | None = 2
+    _: KW_ONLY
+    algorithm: str = "auto"
+    tol: float = 0.0
+    n_iter: int = 5
+    random_state: Any = None
+
+    _solver_setting = "algorithm"
+
+    def left_vectors(self, X: Any) -> AnyArray:
+        """The scores (n, k) of ``X`` over the singular values: U, for the training rows."""
+        return placement.resized(self._apply("left_vectors", X), 1, self._n_features_out)
