@@ -4,14 +4,21 @@ from importlib.metadata import version
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Compilation is most of the tests' time. These are the quicker ways that small fits take anyway.
+# Each core has a test process already, and BLAS's idle threads would spin on the others.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tracing and compiling are most of the tests' time, and these spare some of it.
+_QUICKER = (
+    " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    " --xla_cpu_multi_thread_eigen=false --xla_cpu_enable_concurrency_optimized_scheduler=false"
+)
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
-    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+    + _QUICKER * version("jaxlib").startswith("0.10."),
 )
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import jax
 import numpy as np
@@ -56,15 +63,16 @@ _OPTIMISED = ("large_tables", "against_r", "forest", "limits", "classic")
 def _programs(request):
     """Most tests spend their time compiling, which takes half as long without optimisation."""
     quick = not any(name in request.module.__name__ for name in _OPTIMISED)
-    if not quick:
-        jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", quick)
+    # Another tuning also keeps the programs of the two kinds of module apart.
+    with tuning(small_programs=(1 << 62,)) if quick else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
 def _room():
-    """JAX keeps every program of the core, and hundreds exhaust a process's memory maps."""
-    if len(jax.devices()[0].client.live_executables()) > 300:
+    """JAX keeps every program of the core, and each takes 100 of Linux's 65,530 memory maps."""
+    if len(jax.devices()[0].client.live_executables()) > 420:
         jax.clear_caches()
 
 
@@ -73,3 +81,11 @@ def tuned():
     """`jdimred.tuning`, until the end of the test."""
     with ExitStack() as stack:
         yield lambda **changes: stack.enter_context(tuning(**changes))
+
+
+@pytest.fixture
+def collect():
+    """`gc.collect`, without searching all that earlier tests have left."""
+    gc.freeze()
+    yield gc.collect
+    gc.unfreeze()

@@ -1,6 +1,5 @@
 """What every estimator promises."""
 
-import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -202,12 +201,12 @@ def test_200_row_counts_compile_at_most_25_programs(model, sizes, rng, compilati
     assert 0 < len(compilations) <= 25
 
 
-def test_old_programs_are_freed(monkeypatch, rng):
+def test_old_programs_are_freed(monkeypatch, rng, collect):
     monkeypatch.setattr(programs, "_program", lru_cache(2)(programs._program.__wrapped__))
     live = []
     for n_features in range(31, 37):
         StandardScaler().fit(rng.standard_normal((9, n_features)))
-        gc.collect()
+        collect()
         live.append(len(jax.devices()[0].client.live_executables()))
     assert live[-1] <= live[1]
 

@@ -1,6 +1,5 @@
 """What must hold for any table. Shapes share one bucket, so that examples do not compile."""
 
-import gc
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -213,14 +212,14 @@ def test_one_thread_may_end_the_blas_limit_that_another_began():
 
 
 def test_programs_of_fits_in_stages_are_released_and_the_users_are_kept(
-    rng, monkeypatch, compilations
+    rng, monkeypatch, compilations, collect
 ):
     monkeypatch.setattr(programs, "_program", lru_cache(4)(programs._program.__wrapped__))
     users, counts = jax.jit(lambda x: x + 1), []
     users(1.0)
     for width in (2, 3, 4):
         StandardScaler().fit(rng.random((300_000, width)))
-        gc.collect()
+        collect()
         counts.append(len(jax.devices()[0].client.live_executables()))
     assert counts[2] <= counts[0]
     compilations.clear()

@@ -29,7 +29,9 @@ class _Search(NamedTuple):
     images: Array
     directions: Array
     unfinished: Array
-    rounds_left: Array
+    goes_on: Array
+    rounds: Array
+    tolerance: Array
 
 
 def krylov_block_size(count: int) -> int:
@@ -62,7 +64,7 @@ def _new_directions(candidates: Array, *known: Array) -> Array:
 
 
 @jit
-def _start(guess: Array, block: int, width: int) -> _Search:
+def _start(guess: Array, tolerance: ArrayLike, block: int, width: int) -> _Search:
     size, dtype = guess.shape[1], guess.dtype
     empty = jnp.zeros((block + 2 * width, size), dtype)
     if len(guess) > width:
@@ -72,7 +74,8 @@ def _start(guess: Array, block: int, width: int) -> _Search:
     blank = ~jnp.any(guess != 0, axis=1, keepdims=True)
     start = guess + (blank | ~jnp.any(blank)) * noise((width, size), dtype) * (0.1 / size**0.5)
     directions = _new_directions(start, empty[:1])
-    return _Search(empty[:, 0], empty, empty, directions, jnp.bool_(True), jnp.int32(_MAX_ROUNDS))
+    progress = (jnp.bool_(True), jnp.bool_(True), jnp.int32(0), jnp.asarray(tolerance, dtype))
+    return _Search(empty[:, 0], empty, empty, directions, *progress)
 
 
 @jit
@@ -84,9 +87,7 @@ def _deeper(images: Array, known: tuple[Array, ...]) -> Array:
 
 
 @jit
-def _advance(
-    search: _Search, blocks: list[Array], new_images: list[Array], tolerance: ArrayLike, count: int
-) -> _Search:
+def _advance(search: _Search, blocks: list[Array], new_images: list[Array], count: int) -> _Search:
     width, kept = search.directions.shape[0], search.vectors.shape[0]
     block = width * len(blocks)
     basis = jnp.concatenate([search.vectors, *blocks])
@@ -100,7 +101,7 @@ def _advance(
     residuals = images[:block] - values[:block, None] * vectors[:block]
     # The error is the residual over the gap to the rest, so a flat spectrum needs a smaller one.
     eigengaps = 1 - values[block - 1] * reciprocal(values[:count])
-    tolerances = tolerance * jnp.clip(3 * eigengaps, 0.02, 1)
+    tolerances = search.tolerance * jnp.clip(3 * eigengaps, 0.02, 1)
     unfinished = falls_short(values[:count], residuals[:count], tolerances)
     if width < block:
         # All residuals lie in the span of one narrow block, apart from rounding.
@@ -110,15 +111,15 @@ def _advance(
         mixing = all_eigenpairs(products * norms * norms[:, None]).vectors[:width]
         residuals = matmul(mixing * norms, residuals)
     directions = _new_directions(residuals, vectors)
-    rounds_left = jnp.where(unfinished, search.rounds_left - 1, 0)
-    return _Search(values, vectors, images, directions, unfinished, rounds_left)
+    progress = (unfinished, unfinished & (search.rounds + 1 < _MAX_ROUNDS), search.rounds + 1)
+    return _Search(values, vectors, images, directions, *progress, search.tolerance)
 
 
 @jit
-def _may_lack_copies(values: Array, tolerance: ArrayLike, count: int) -> Array:
+def _may_lack_copies(values: Array, tolerance: Array, count: int) -> Array:
     """Whether an eigenvalue came as often as narrow blocks can find it."""
     first, last = values[: count - _NARROW + 2], values[_NARROW - 2 : count]
-    tied = first - last < jnp.maximum(8 * jnp.asarray(tolerance), 1e-3) * first
+    tied = first - last < jnp.maximum(8 * tolerance, 1e-3) * first
     return jnp.any(tied & (last > 16 * eps(values.dtype) * values[0]))
 
 
@@ -152,15 +153,15 @@ def krylov_eigenpairs(
             while len(blocks) * width < block:
                 blocks.append(_deeper(images[-1], (state.vectors, *blocks)))
                 images.append(operator(blocks[-1]))
-            return _advance(state, blocks, images, tolerance, count)
+            return _advance(state, blocks, images, count)
 
-        start = _start(guess, block, width)
-        return while_loop(lambda state: state.rounds_left.astype(bool), a_round, start)
+        start = _start(guess, tolerance, block, width)
+        return while_loop(lambda state: state.goes_on, a_round, start)
 
-    block, tolerance = len(guess), jnp.asarray(tolerance, guess.dtype)
+    block = len(guess)
     if not narrow or block <= 2 * _NARROW:
         return _finish(search(block, block), count)
     found = search(-(-block // _NARROW) * _NARROW, _NARROW)
-    doubtful = _may_lack_copies(found.values, tolerance, count)
+    doubtful = _may_lack_copies(found.values, found.tolerance, count)
     usual = _finish(found, count)
     return cond_if_any(doubtful, lambda: _finish(search(block, block), count), usual)

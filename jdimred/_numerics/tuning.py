@@ -47,6 +47,8 @@ class Tuning:
     use_blas: bool = True
     block_bytes: int = 1 << 20
     min_blas_cells: int = 1 << 17
+    # From here on a kernel's time is in the product, not in what is done to each value.
+    min_gram_columns: int = 256
     bytes_per_worker: int = 3 << 19
     products_per_worker: int = 1 << 23
     max_accumulator_cells: int = 1 << 27
@@ -121,6 +123,7 @@ _PROFILES = {profile.platform: profile for profile in (Tuning(), _GPU, _TPU)}
 
 # Part of the key of every `jax.jit`, so that a change traces anew.
 overrides = jax.make_user_context(())
+_default_backend = cache(jax.default_backend)
 
 
 @cache
@@ -130,7 +133,7 @@ def _profile(platform: str, changes: tuple[tuple[str, Any], ...]) -> Tuning:
 
 def current() -> Tuning:
     """The profile of the device that work now goes to, with any overrides."""
-    device = jax.default_device.value or jax.default_backend()
+    device = jax.default_device.value or _default_backend()
     return _profile(getattr(device, "platform", device), overrides.value)
 
 

@@ -245,6 +245,9 @@ def _on_window(model: Any, window: Window, function: Callable[[Any, Array], Arra
 def map_windows(function: Any, model: Any, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """``function(model, x)`` window by window, with real results in ``dtype``."""
     size, model = placement.window_rows(x), jax.device_put(model)
+    if current().on_host:
+        # The last window is mostly repeats, which a model of many basis rows would feel.
+        size = min(size, max(placement.power_of_four(len(x) // 16), 256))
     out: np.ndarray | None = None
     pending: list[tuple[int, Array]] = []
     starts = _starts(len(x), size)

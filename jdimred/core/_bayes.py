@@ -86,7 +86,8 @@ def decision_function(model: Classifier, x: ArrayLike) -> Array:
 @jit
 def predict_log_proba(model: Classifier, x: ArrayLike) -> Array:
     """The log posterior probabilities (n, K)."""
-    return _classify(model, x, lambda z, joint: jax.nn.log_softmax(joint, axis=1))
+    # The compiler may work out a row's maximum twice, and round the two differently.
+    return _classify(model, x, lambda z, joint: jnp.minimum(jax.nn.log_softmax(joint, axis=1), 0))
 
 
 @jit

@@ -8,6 +8,7 @@ Reference: Baudat and Anouar, Neural Computation 12 (2000), 2385-2404.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -128,8 +129,10 @@ def _finish(
 
 
 @jit
-def _weigh(counts: Array, priors: ArrayLike | None, status: Array, flags: Array) -> Classes:
-    return discriminant.weigh_classes(counts, priors, status | flags)
+def _weigh(counted: Any, priors: Any, ridge: Any, status: Array) -> tuple[Classes, Array]:
+    counts, _, flags = counted
+    classes = discriminant.weigh_classes(counts, priors, status | flags)
+    return classes, jnp.asarray(ridge, counts.dtype)
 
 
 @staged
@@ -186,10 +189,9 @@ def fit(
     table, n_landmarks = kernels.checked(table, kernel, degree, n_landmarks)
     n_components = discriminant.count_axes(n_components, n_classes, n_landmarks or n_classes)[1]
 
-    ridge = jnp.asarray(ridge, table.dtype)
-    counts, first, flags = table.class_counts(n_classes)
+    counts, first, _ = counted = table.class_counts(n_classes)
     plan = kernels.configure(table, counts, kernel, gamma, degree, coef0)
-    classes, basis = _weigh(counts, priors, plan.status, flags), None
+    (classes, ridge), basis = _weigh(counted, priors, ridge, plan.status), None
     if n_landmarks is None:
         tile, basis = kernel_matrix.own_basis(plan, table)
         solution = kernel_axes.exact(plan, tile, basis is not None, classes, ridge)

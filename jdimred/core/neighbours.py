@@ -77,7 +77,6 @@ def _finish(found: Nearest, space: Space, first: Array, status: Array) -> Neighb
     return Neighbours(distances, found.indices, typical, first, space, status)
 
 
-@jit
 def related(found: Neighbours) -> Neighbours:
     """Without the links that only tie with many others, no nearer than the average row."""
     indices, distances = spaces.related(Nearest(found.indices, found.distances), found.typical)

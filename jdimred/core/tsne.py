@@ -78,13 +78,14 @@ class _Terms(NamedTuple):
 
 
 @jit
-def _conditional(found: Neighbours, perplexity: ArrayLike) -> tuple[Array, Array]:
-    """``p_j|i``, and the perplexity that it has."""
+def _conditional(found: Neighbours, perplexity: ArrayLike) -> tuple[Neighbours, Array, Array]:
+    """The related neighbours, ``p_j|i`` over them, and the perplexity that it has."""
+    found = neighbours.related(found)
     others = jnp.sum(found.space.present, dtype=found.distances.dtype) - 1
     perplexity = jnp.asarray(perplexity, others.dtype)
     # With a perplexity of all the other rows every affinity is the same, and no map is better.
     perplexity = jnp.where(perplexity < others, perplexity, jnp.maximum(others / 3, 1))
-    return graphs.gaussian(found.distances, perplexity), perplexity
+    return found, graphs.gaussian(found.distances, perplexity), perplexity
 
 
 @jit
@@ -194,8 +195,7 @@ def fit_neighbours(
         raise ValueError(f"method must be one of {METHODS}, got {method!r}.")
     few = len(found.indices) <= _MAX_EXACT_ROWS[n_components]
     exact = few if method == "auto" else method == "exact"
-    found = neighbours.related(found)
-    conditional, reached = _conditional(found, perplexity=perplexity)
+    found, conditional, reached = _conditional(found, perplexity=perplexity)
     links = (found.indices, conditional, graphs.returned(found.indices, conditional))
     schedule = (np.int32(max_iter), early_exaggeration, learning_rate)
     terms = _terms(links, found.space.present, *schedule)

@@ -99,6 +99,13 @@ def _supervised(indices: Array, weights: Array, y: Array, target_weight: ArrayLi
 
 
 @jit
+def _directed(found: Neighbours) -> tuple[Neighbours, Array]:
+    """The related neighbours, and each row's own weights for them."""
+    found = neighbours.related(found)
+    return found, graphs.fuzzy(found.distances)
+
+
+@jit
 def _graph(links: tuple[Array, ...], y: Array | None, target_weight: Any) -> tuple[Graph, Array]:
     indices, directed, returned = links
     weights = jnp.where(indices < 0, 0, _union(directed, jnp.maximum(returned, 0)))
@@ -207,8 +214,7 @@ def fit_neighbours(
     if n_components < 1:
         raise ValueError(f"n_components must be a positive integer, got {n_components}.")
     n_epochs = default_epochs(len(found.indices)) if n_epochs is None else n_epochs
-    found = neighbours.related(found)
-    directed = graphs.fuzzy(found.distances)
+    found, directed = _directed(found)
     links = (found.indices, directed, graphs.returned(found.indices, directed))
     graph, weights = _graph(links, y, target_weight=target_weight)
     rates = (min_dist, spread, repulsion_strength * negative_sample_rate, learning_rate)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jdimred._numerics.arithmetic import reciprocal
 from jdimred._numerics.indexing import scrambled, sliced, sum_by, take, written
 from jdimred._numerics.neighbours import nearest
-from jdimred._numerics.stages import jit, map_stage
+from jdimred._numerics.stages import map_stage
 from jdimred._numerics.tuning import current
 
 # The rate is sought within this many doublings either way of one over the median gap.
@@ -57,7 +57,6 @@ def gaussian(distances: Array, perplexity: ArrayLike) -> Array:
     return weights * reciprocal(jnp.sum(weights, axis=1, keepdims=True))
 
 
-@jit
 def fuzzy(distances: Array) -> Array:
     """``exp(-(d_ij - rho_i) / sigma_i)``, which sums to ``log2(k + 1)`` over k neighbours.
 

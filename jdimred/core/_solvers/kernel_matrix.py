@@ -13,11 +13,10 @@ from jdimred._numerics.models import Status, flag
 from jdimred._numerics.moments import Tile, blank, class_centres, from_sums, full_term
 from jdimred._numerics.stages import jit
 from jdimred._numerics.table import Table
+from jdimred._numerics.tuning import current
 from jdimred.core._solvers.kernels import FAR, Kernel, Plan
 from jdimred.core.moments import Moments
 
-# From here on a kernel's time is in the product, not in what is done to each value.
-_MANY_COLUMNS = 256
 Panels = list[Array]
 
 
@@ -27,7 +26,7 @@ def own_basis(plan: Plan, table: Table) -> tuple[Tile, Array | None]:
     If `Table` form the products of the prepared rows quicker, the tile holds those instead.
     """
     limit = FAR / 2 if plan.kernel.form == "rbf" else math.inf
-    suits = plan.kernel.is_named and table.n_features >= _MANY_COLUMNS
+    suits = plan.kernel.is_named and table.n_features >= current().min_gram_columns
     found = table.with_gram(plan.origin, plan.kernel.gamma, limit) if suits else None
     if found is None:
         return table.as_tile(), None

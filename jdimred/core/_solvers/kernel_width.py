@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jdimred._numerics.arithmetic import matmul, reciprocal, squared_lengths
-from jdimred._numerics.moments import Tile
+from jdimred._numerics.moments import Moments, Tile
 from jdimred._numerics.stages import jit, while_loop
 from jdimred._numerics.table import Table
 
@@ -31,7 +31,8 @@ _MAX_PASSES = 40
 
 class _Search(NamedTuple):
     squared_radius: Array
-    variance: Array
+    total: Array
+    within: Array
     goes_on: Array
     passes: Array
 
@@ -42,8 +43,10 @@ def _level(squares: Array) -> Array:
 
 
 @jit
-def _start(leaders: Array, total: Array) -> _Search:
+def _start(leaders: Array, columns: Moments) -> _Search:
     """Begin below the distances between near rows. If none are near, there is nothing to find."""
+
+    total = jnp.sum(columns.std(columns.counts[0]) ** 2)
 
     def squares_to_other(shift: Array) -> Array:
         squares = squared_lengths(leaders - jnp.roll(leaders, shift, axis=0))
@@ -51,7 +54,8 @@ def _start(leaders: Array, total: Array) -> _Search:
 
     nearest = jnp.min(lax.map(squares_to_other, 7 * jnp.arange(_COMPARED) + 1), axis=0)
     near = jnp.sort(nearest)[jnp.sum(nearest < jnp.inf) // 4]
-    return _Search(_level(near * _VOID / 32), total, near * _DOMINANCE < 4 * total, jnp.int32(0))
+    goes_on = near * _DOMINANCE < 4 * total
+    return _Search(_level(near * _VOID / 32), total, total + jnp.inf, goes_on, jnp.int32(0))
 
 
 def _group_sums(leaders: Array, squared_radius: Array, counts: Array, tile: Tile) -> tuple:
@@ -76,22 +80,21 @@ def _advance(search: _Search, sums: tuple[Array, ...], counts: Array) -> _Search
     covers = jnp.sum(large * shares) >= _MIN_COVER * jnp.sum(counts > 0, dtype=shares.dtype)
     found = covers & (within > 0) & (_VOID * within <= search.squared_radius)
     wider = jnp.maximum(4 * search.squared_radius, _level(_VOID * jnp.maximum(within, 0)))
-    variance = jnp.where(found & (_DOMINANCE * within < search.variance), within, search.variance)
-    goes_on = ~found & (wider < 16 * search.variance) & (search.passes < _MAX_PASSES)
-    return _Search(wider, variance, goes_on, search.passes + 1)
+    variance = jnp.where(found & (_DOMINANCE * within < search.total), within, jnp.inf)
+    goes_on = ~found & (wider < 16 * search.total) & (search.passes < _MAX_PASSES)
+    return _Search(wider, search.total, variance, goes_on, search.passes + 1)
 
 
-def ordinary_variance(table: Table, counts: Array, total: Array) -> Array:
-    """``total``, or the variance within groups. ``counts`` is the weight of each class.
+def ordinary_variance(table: Table, counts: Array, columns: Moments) -> Array:
+    """The variance within groups, or infinity if the total stands. ``counts`` are the classes'.
 
     A sample gives the leaders and the first radius. Every sum is over all rows.
     """
-    table, (counts, fixed) = table.without_gradient(), lax.stop_gradient((counts, total))
+    table, (counts, columns) = table.without_gradient(), lax.stop_gradient((counts, columns))
     leaders = table.sample_rows(_LEADERS)[0]
 
     def widen(search: _Search) -> _Search:
         sums = table.sum(Partial(_group_sums, leaders, search.squared_radius, counts))
         return _advance(search, sums, counts)
 
-    found = while_loop(lambda search: search.goes_on, widen, _start(leaders, fixed)).variance
-    return jnp.where(found < fixed, found, total)
+    return while_loop(lambda search: search.goes_on, widen, _start(leaders, columns)).within

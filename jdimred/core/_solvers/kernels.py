@@ -116,23 +116,18 @@ def configure(table: Table, counts: Array, form: Form, gamma: Any, degree: int, 
     distance of the rows from their mean, or from zero if a shift changes the kernel.
     """
     columns = table.moments(diagonal=True)
-    size = _mean_square(columns, about_mean=form in ("rbf", "linear"))
-    if form == "rbf" and gamma is None:
-        size = ordinary_variance(table, counts, size)
-    return _plan(columns, size, form, gamma, degree, coef0)
+    by_groups = form == "rbf" and gamma is None
+    ordinary = ordinary_variance(table, counts, columns) if by_groups else None
+    return _plan(columns, ordinary, form, gamma, degree, coef0)
 
 
 @jit
-def _mean_square(columns: Moments, about_mean: bool) -> Array:
-    variances = columns.std(columns.counts[0]) ** 2
-    return jnp.sum(variances if about_mean else variances + columns.means[0] ** 2)
-
-
-@jit
-def _plan(columns: Moments, size: Array, form: Form, gamma: Any, degree: int, coef0: Any) -> Plan:
+def _plan(columns: Moments, within: Any, form: Form, gamma: Any, degree: int, coef0: Any) -> Plan:
     dtype, mean = columns.unit.dtype, columns.means[0]
     std, status = columns.std(columns.counts[0]), columns.status
     if gamma is None:
+        size = jnp.sum(std**2 if form in ("rbf", "linear") else std**2 + mean**2)
+        size = size if within is None else jnp.minimum(within, size)
         gamma = jnp.where(size > 0, reciprocal(size), 1)
         if form in ("rbf", "poly", "linear"):
             lost = (size == jnp.inf) | ((size == 0) & jnp.any(std > 0))
