@@ -7,14 +7,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Each core has a test process already, and BLAS's idle threads would spin on the others.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tracing and compiling are most of the tests' time, and these spare some of it.
-_QUICKER = (
-    " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    " --xla_cpu_multi_thread_eigen=false --xla_cpu_enable_concurrency_optimized_scheduler=false"
-)
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
-    + _QUICKER * version("jaxlib").startswith("0.10."),
+    + (
+        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        " --xla_cpu_multi_thread_eigen=false --xla_cpu_enable_concurrency_optimized_scheduler=false"
+    )
+    * version("jaxlib").startswith("0.10."),
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
