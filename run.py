@@ -4,6 +4,7 @@
     python3 run.py test         the tests; further arguments go to pytest
     python3 run.py bench        the benchmarks; further arguments go to pytest
     python3 run.py lint         ruff and mypy
+    python3 run.py h100         compile for an H100, with no device; further arguments go to pytest
     python3 run.py script NAME  a module in scripts/, such as classic.iris
 
 The first call creates the environment in .venv.
@@ -11,32 +12,48 @@ The first call creates the environment in .venv.
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
-PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# The CUDA packages are large and want the newest Python, so they have their own.
+FOR_H100 = ROOT / ".venv-h100"
+PYTHON = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 # These slow down the peers, or every cold start.
 UNFAIR = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 
 
-def module(*arguments, **options):
-    code = subprocess.call([PYTHON, "-m", *arguments], **options)
+def module(*arguments, environment=ENVIRONMENT, **options):
+    code = subprocess.call([environment / PYTHON, "-m", *arguments], **options)
     if code:
         sys.exit(code)
 
 
-def install(extras):
+def newest_python():
+    """The newest on the PATH or of pyenv's that can make an environment."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for minor in range(30, sys.version_info.minor, -1):
+        name = f"python3.{minor}"
+        for found in filter(None, [shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}")]):
+            if not subprocess.run(
+                [found, "-c", "import ensurepip"], capture_output=True
+            ).returncode:
+                return found
+    return sys.executable
+
+
+def install(extras, environment=ENVIRONMENT):
     digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()[:12]
-    stamp = ENVIRONMENT / f"installed-{extras}-{digest}"
+    stamp = environment / f"installed-{extras}-{digest}"
     if not stamp.exists():
-        print(f"Installing into {ENVIRONMENT} ...", file=sys.stderr)
-        if not PYTHON.exists():
-            venv.create(ENVIRONMENT, with_pip=True)
-        module("pip", "install", "--quiet", "--editable", f".[{extras}]", cwd=ROOT)
+        print(f"Installing into {environment} ...", file=sys.stderr)
+        if not (environment / PYTHON).exists():
+            python = newest_python() if environment == FOR_H100 else sys.executable
+            subprocess.run([python, "-m", "venv", environment], check=True)
+        module("pip", "install", "-q", "-e", f".[{extras}]", environment=environment, cwd=ROOT)
         stamp.touch()
 
 
@@ -52,6 +69,12 @@ def main(command="--help", *rest):
         install("dev,peers")
         fair = {name: value for name, value in os.environ.items() if name not in UNFAIR}
         module("pytest", "benchmarks", *rest, cwd=ROOT, env=fair)
+    elif command == "h100":
+        if sys.platform != "linux":
+            sys.exit("JAX has its CUDA compiler only for Linux.")
+        install("h100", FOR_H100)
+        parallel = ("-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
+        module("pytest", "scripts/h100", *parallel, *rest, environment=FOR_H100, cwd=ROOT)
     elif command == "script" and rest:
         install("cli")
         module(f"scripts.{rest[0]}", *rest[1:], env=os.environ | {"PYTHONPATH": str(ROOT)})

@@ -292,15 +292,22 @@ _TALL = partial(held_out, 5000, data.classes, 20_000, 1934, 2)
 _SPRINGLEAF = partial(held_out, 20_000, data.springleaf, 145_231)
 
 CASES = [
-    Case("pca", "PCA 20,000 x 1934, k=10", _TALL, pca, *_VARIANCES, {"peers": 2.5}),
-    Case("lda", "LDA 20,000 x 1934", _TALL, partial(lda, n_classes=2), *_ACCURACY, {"peers": 5}),
+    Case("pca", "PCA 20,000 x 1934, k=10", _TALL, pca, *_VARIANCES, {"peers": 2.5, "GPU": 2}),
+    Case(
+        "lda",
+        "LDA 20,000 x 1934",
+        _TALL,
+        partial(lda, n_classes=2),
+        *_ACCURACY,
+        {"peers": 5, "GPU": 2},
+    ),
     Case(
         "pca_batch",
         "PCA 1000 x (500 x 60), k=3",
         partial(held_out_of_each, 0, 1000, 500, 60, 3),
         pca_batch,
         *_VARIANCES,
-        {"loop": 10, "NumPy": 2},
+        {"loop": 10, "NumPy": 2, "GPU": 1},
     ),
     Case(
         "lda_batch",
@@ -308,7 +315,7 @@ CASES = [
         partial(held_out_of_each, 50, 1000, 200, 20, 3),
         lda_batch,
         *_ACCURACY,
-        {"loop": 30},
+        {"loop": 30, "GPU": 1},
     ),
     Case(
         "gda",
@@ -316,7 +323,7 @@ CASES = [
         partial(held_out, 10_000, data.curved_classes, 4000, 50, 5),
         gda,
         *_ACCURACY,
-        {"peers": 2},
+        {"peers": 2, "GPU": 1},
     ),
     Case(
         "gda_landmarks",
@@ -324,7 +331,7 @@ CASES = [
         partial(held_out, 10_000, data.curved_classes, 55_000, 50, 5),
         gda_landmarks,
         *_ACCURACY,
-        {"peers": 4},
+        {"peers": 4, "GPU": 1},
     ),
     Case(
         "factors",
@@ -348,7 +355,7 @@ CASES = [
         _SPRINGLEAF,
         pca,
         *_VARIANCES,
-        {"peers": 2.5},
+        {"peers": 2.5, "GPU": 2},
     ),
     Case(
         "springleaf_lda",
@@ -358,6 +365,6 @@ CASES = [
         "test AUC",
         auc,
         0.001,
-        {"peers": 5},
+        {"peers": 5, "GPU": 2},
     ),
 ]

@@ -1,7 +1,8 @@
 """t-SNE and UMAP on Fashion-MNIST beside their peers, and alone on many rows.
 
 ``python -m benchmarks.embedding TSNE 500000`` prints the time and peak memory of one large fit.
-A last word ``gaussian`` takes a mixture of Gaussians in 50 dimensions in place of the images.
+A further word ``gaussian`` takes a mixture of Gaussians in 50 dimensions in place of the images,
+and after that ``warm`` times a second fit.
 """
 
 import importlib.util
@@ -16,6 +17,7 @@ from benchmarks import data, fashion
 from benchmarks.cases import HAS_INTELEX, OURS, Case, Contender, construct
 
 N_NEIGHBORS = 10
+_GPU_SECONDS = {"UMAP": 5, "TSNE": 8}
 HAS_OPENTSNE, HAS_UMAP = (bool(importlib.util.find_spec(name)) for name in ("openTSNE", "umap"))
 
 
@@ -82,19 +84,23 @@ CASES = [
 ]
 
 
-def main(name, n_rows, source="fashion"):
+def main(name, n_rows, source="fashion", state="cold"):
     make = {
         "fashion": fashion.shifted_fashion_mnist,
         "gaussian": partial(data.curved_classes, n_classes=10),
     }
     x, y = make[source](int(n_rows), 50)
+    if state == "warm":
+        construct(f"jdimred.{name}").fit(x)
     start = time.perf_counter()
     z = construct(f"jdimred.{name}").fit_transform(x)
     seconds = time.perf_counter() - start
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     kept = construct("jdimred.neighbor_recall", x, z, max_rows=1000)
-    print(f"{seconds:.0f} s, {gigabytes:.1f} GB, recall {kept:.3f}", end=", ")
+    print(f"{seconds:.3g} s, {gigabytes:.1f} GB, recall {kept:.3f}", end=", ")
     print(f"label agreement {label_agreement(z, y):.3f}")
+    if state == "warm":
+        print(f"The target on a GPU for a million rows is {_GPU_SECONDS[name]} s.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The table of ratios."""
 
+import statistics
 from itertools import groupby
 from typing import NamedTuple
 
@@ -41,17 +42,32 @@ def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
     return " | ".join(cells)
 
 
+def _alone(ours: Timing) -> str:
+    given = ours.dtype + (" on the device" if ours.place == "device" else "")
+    accuracy = f"{ours.case.measure} {ours.quality:.4g}"
+    return (
+        f"{ours.case.title} | {given} | | {ours.warm:.3g} | | | | {accuracy} | {ours.megabytes:.0f}"
+    )
+
+
 def table(timings: list[Timing]) -> list[str]:
     """Markdown: ours beside the fastest peer of each group that is as accurate."""
     rows = [_HEADER, " | ".join(["---"] * (_HEADER.count("|") + 1))]
+    small_jobs = []
     for _, run in groupby(timings, lambda one: (one.case.name, one.dtype, one.place)):
         groups = {}
         for timing in run:
             groups.setdefault(timing.contender.group, []).append(timing)
         for ours in groups.pop(OURS, []):
+            if not groups:
+                rows.append(_alone(ours))
             for peers in groups.values():
                 accurate = [p for p in peers if ours.case.is_accurate(p.quality, ours.quality)]
-                rows.append(
-                    _row(ours, min(accurate or peers, key=lambda p: p.warm), bool(accurate))
-                )
+                best = min(accurate or peers, key=lambda p: p.warm)
+                rows.append(_row(ours, best, bool(accurate)))
+                if best.contender.group == "GPU" and ours.case.targets.get("GPU") == 1:
+                    small_jobs.append(best.warm / ours.warm)
+    if small_jobs:
+        mean = statistics.geometric_mean(small_jobs)
+        rows.append(f"Batches and GDA | | geometric mean | | {mean:.1f}x | 2x | | |")
     return [f"| {row} |" for row in rows]

@@ -9,16 +9,17 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tracing and compiling are most of the tests' time, and these spare some of it.
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
-    + (
-        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         " --xla_cpu_multi_thread_eigen=false --xla_cpu_enable_concurrency_optimized_scheduler=false"
     )
     * version("jaxlib").startswith("0.10."),
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 
 import jax
 import numpy as np
@@ -28,6 +29,19 @@ from jdimred._numerics.tuning import tuning
 
 # Tracing leaves millions of objects in caches, and each full collection visits them all.
 gc.set_threshold(100_000, 50, 100)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--platform", help="run another platform's programs, such as a gpu's")
+
+
+def pytest_configure(config):
+    """The processes of one run share their programs, and never see the user's cache."""
+    if not hasattr(config, "workerinput"):
+        folder = TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["JDIMRED_CACHE"] = folder.name
+        jax.config.update("jax_compilation_cache_dir", folder.name)
 
 
 @pytest.fixture
@@ -56,7 +70,7 @@ def compilations():
 
 
 # These run long programs, or are there to check what the optimiser makes of large ones.
-_OPTIMISED = ("large_tables", "against_r", "forest", "limits", "classic")
+_OPTIMISED = ("large_tables", "forest", "limits", "classic")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -65,7 +79,10 @@ def _programs(request):
     quick = not any(name in request.module.__name__ for name in _OPTIMISED)
     jax.config.update("jax_disable_most_optimizations", quick)
     # Another tuning also keeps the programs of the two kinds of module apart.
-    with tuning(small_programs=(1 << 62,)) if quick else nullcontext():
+    changes = {"small_programs": (1 << 62,)} if quick else {}
+    if platform := request.config.getoption("--platform"):
+        changes["platform"] = platform
+    with tuning(**changes):
         yield
 
 

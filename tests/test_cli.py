@@ -218,7 +218,7 @@ def test_an_error_is_one_line(line, message):
 
 
 def process(*arguments, cache):
-    environment = {name: own for name, own in os.environ.items() if "CACHE_" not in name}
+    environment = {name: own for name, own in os.environ.items() if "CACHE" not in name}
     environment["XDG_CACHE_HOME"] = str(cache)
     options = {"check": True, "capture_output": True, "text": True, "env": environment}
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, **options)

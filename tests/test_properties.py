@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import jdimred
 from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
+from jdimred._numerics.tuning import overrides
 from jdimred._runtime import programs
 from jdimred._tables import threads
 from tests.helpers import close, labelled, signed_like, with_spectrum
@@ -190,8 +191,14 @@ def test_threads_in_mixed_precisions_get_their_own_results(n_rows, names, rng):
     x, y = labelled(rng, n_rows, 5 if n_rows == 60 else 40)
     work = [(ALL[name], x.astype(dtype)) for name in names for dtype in ("f4", "f8")]
     expected, blas_threads = [scores(*pair, y) for pair in work], threadpool_info()
+    changes = overrides.value
+
+    def in_thread(pair):
+        with overrides(changes):
+            return scores(*pair, y)
+
     with ThreadPoolExecutor(6) as pool:
-        found = list(pool.map(lambda pair: scores(*pair, y), work * 5))
+        found = list(pool.map(in_thread, work * 5))
     for a, b in zip(found, expected * 5, strict=True):
         assert a.dtype == b.dtype
         close(a, b, 100 * np.finfo(a.dtype).eps)

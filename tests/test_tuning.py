@@ -98,11 +98,11 @@ def test_a_small_fit_runs_through_few_files(estimator, rng):
     (x, y), files = labelled(rng, 61, 23), set()
     # A setting of its own makes the fit trace its program, whatever ran before.
     with jdimred.tuning(workers=7):
-        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
         try:
             estimator.fit(x, y)
         finally:
             sys.setprofile(None)
-    ours = {path.relative_to(PACKAGE) for path in files if path.is_relative_to(PACKAGE)}
+    ours = {path.relative_to(PACKAGE) for path in map(Path, files) if path.is_relative_to(PACKAGE)}
     assert Path("_numerics/eigen.py") in ours
     assert len(ours) <= 20, sorted(map(str, ours))

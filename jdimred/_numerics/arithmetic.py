@@ -3,8 +3,11 @@
 No other module multiplies matrices.
 """
 
+from functools import reduce
 from itertools import pairwise
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -52,13 +55,28 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
+def _is_short(a: Any, b: Any) -> bool:
+    return (
+        0 < jnp.shape(a)[-1] <= current().max_unrolled_terms and max(jnp.ndim(a), jnp.ndim(b)) < 3
+    )
+
+
+def term_by_term(a: Array, b: Array) -> Array:
+    """``a @ b``, written out so that it fuses with the work around it."""
+    return reduce(jnp.add, (jnp.multiply.outer(*pair) for pair in zip(a.T, b, strict=True)))
+
+
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """``a @ b`` without the TF32 or bfloat16 rounding that accelerators default to."""
+    if _is_short(a, b):
+        return term_by_term(jnp.asarray(a), jnp.asarray(b))
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def inner(a: Array, b: Array) -> Array:
     """``a @ b.T`` for ``a`` (n, d) and ``b`` (m, d), without a transposed copy."""
+    if _is_short(a, b):
+        return matmul(a, b.T)
     return jnp.tensordot(a, b, (1, 1), precision=lax.Precision.HIGHEST)
 
 
@@ -77,7 +95,7 @@ def squared_lengths(rows: Array) -> Array:
     return jnp.sum(rows**2, axis=1)
 
 
-def materialize(a: Array) -> Array:
+def materialize(a: Any) -> Any:
     """``a``, written to memory once on a CPU before products read it.
 
     Left to itself the compiler repeats elementwise work inside each product, slowly, and
@@ -102,12 +120,60 @@ def scatter_blocks(z: Array, weights: Array) -> list[list[Array]]:
     XLA has no symmetric product, so this is how about half of the work is saved.
     Blocks from several tiles add up; `assemble` makes the matrix.
     """
+    if not current().materializes:
+        return _scatter_of_one_copy(z, weights)
+    return _weighted_blocks(z, weights)
+
+
+def _weighted_blocks(z: Array, weights: Array) -> list[list[Array]]:
     strips = [materialize(z[:, span]) for span in _strips(z.shape[1])]
     if current().materializes and z.shape[1] <= _NARROW and z.shape[0] >= _TALL:
         left = materialize(strips[0] * weights[:, None])
         return [[jnp.tensordot(left, strips[0], (0, 0), precision=lax.Precision.HIGHEST)]]
     weighted = [materialize((strip * weights[:, None]).T) for strip in strips]
     return [[matmul(left, right) for right in strips[: i + 1]] for i, left in enumerate(weighted)]
+
+
+def _outer_sum(a: Array, b: Array) -> Array:
+    """``a.T @ b``, in at least float32."""
+    dtype = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.tensordot(
+        a, b, (0, 0), precision=lax.Precision.HIGHEST, preferred_element_type=dtype
+    )
+
+
+def _scatter_in_halves(z: Array, size: int) -> Array:
+    """``z.T @ z`` on tensor cores, as ``H'H + (H'L + L'H) / 2048`` with ``z = H + L / 2048``.
+
+    Tensor cores may truncate their running sum, so they get only ``size`` rows at a time.
+    """
+    unit = power_of_two(jnp.max(jnp.abs(z), axis=0))
+    z = jnp.pad(z / unit * 2.0**13, ((0, -len(z) % size), (0, -z.shape[1] % 8)))
+    high = lax.reduce_precision(z, exponent_bits=5, mantissa_bits=10)
+    parts = (part.astype(jnp.float16) for part in (high, (z - high) * 2048))
+
+    def add(sums: tuple[Array, Array], block: tuple[Array, ...]) -> tuple[Any, None]:
+        return (sums[0] + _outer_sum(block[0], block[0]), sums[1] + _outer_sum(*block)), None
+
+    empty = jnp.zeros((z.shape[1],) * 2, z.dtype)
+    blocks = tuple(part.reshape(-1, size, z.shape[1]) for part in parts)
+    square, cross = lax.scan(add, (empty, empty), blocks)[0]
+    total = (square + (cross + cross.T) / 2048)[: len(unit), : len(unit)]
+    return total / 2.0**26 * unit * unit[:, None]
+
+
+@jax.custom_jvp
+def _scatter_of_one_copy(z: Array, weights: Array) -> list[list[Array]]:
+    """`scatter_blocks`, with the roots of the weights on both sides. Those have no slope at 0."""
+    z, size = z * safe_sqrt(weights)[:, None], current().half_product_rows
+    spans = _strips(z.shape[1])
+    if size and z.dtype == jnp.float32 and len(z) >= size and z.shape[1] > _NARROW:
+        whole = _scatter_in_halves(z, size)
+        return [[whole[a, b] for b in spans[: i + 1]] for i, a in enumerate(spans)]
+    return [[_outer_sum(z[:, a], z[:, b]) for b in spans[: i + 1]] for i, a in enumerate(spans)]
+
+
+_scatter_of_one_copy.defjvp(lambda primals, tangents: jax.jvp(_weighted_blocks, primals, tangents))
 
 
 def assemble(blocks: list[list[Array]]) -> Array:

@@ -4,6 +4,8 @@ Vectors are rows, values descend, and an operator maps a (b, d) block of rows to
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +19,7 @@ from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal
 from jdimred._numerics.indexing import noise
 from jdimred._numerics.linalg import conjugate_gradients
 from jdimred._numerics.models import Status, flag
-from jdimred._numerics.stages import cond_if_any, jit
+from jdimred._numerics.stages import cond_if_any, jit, rules_out, where_trees
 from jdimred._numerics.tuning import current
 
 _MAX_ANGLE = 0.02
@@ -25,6 +27,7 @@ _TIE = 2e-4
 _ROUNDING = 16
 _MAX_ROUNDS = 24
 _MAX_DEGREE = 12
+_FIXED_DEGREE = 4
 
 
 class Eigenpairs(NamedTuple):
@@ -127,17 +130,30 @@ def tie_flag(values: Array) -> Array:
     return flag(tied & (values[1:] > 0), Status.TIED)
 
 
-class _Subspace(NamedTuple):
+Operator = Callable[[Array], Array]
+
+
+class Subspace(NamedTuple):
+    """Orthonormal ``vectors`` with their images and Rayleigh quotients."""
+
     values: Array
     vectors: Array
     images: Array
-    rounds: Array
+
+    def falls_short(self, count: int, tolerance: float) -> Array:
+        values, vectors, images = (part[:count] for part in self)
+        return falls_short(values, images - values[:, None] * vectors, tolerance)
 
 
-def _filtered(matrix: Array, subspace: _Subspace, count: int) -> Array:
+def block_size(count: int) -> int:
+    """The vectors to iterate on. A GPU multiplies 32 as quickly as 8, and they converge sooner."""
+    return max(-(-(count + max(count // 2, 4)) // 8) * 8, 32 * current().avoids_waits)
+
+
+def _filtered(operator: Operator, subspace: Subspace, count: int) -> Array:
     """Apply a Chebyshev polynomial that damps the spectrum below the block (Zhou and Saad)."""
-    values, vectors, images, _ = subspace
-    rounding = eps(matrix.dtype)
+    values, vectors, images = subspace
+    rounding = eps(values.dtype)
     half = jnp.maximum(values[-1], rounding * values[0]) / 2
     stretch = reciprocal(half)
     position = jnp.maximum(values * stretch - 1, 1)
@@ -148,50 +164,72 @@ def _filtered(matrix: Array, subspace: _Subspace, count: int) -> Array:
     damping = 1 / growth[0]
 
     def raise_degree(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        reached, previous, current = state
-        mapped = matmul(current, matrix) * stretch - current
-        return reached + 1, current, (2 * mapped - previous * damping) * damping
+        reached, previous, last = state
+        mapped = operator(last) * stretch - last
+        return reached + 1, last, (2 * mapped - previous * damping) * damping
 
-    first = (jnp.ones_like(degree), vectors, (images * stretch - vectors) * damping)
-    return lax.while_loop(lambda state: state[0] + 1 <= degree, raise_degree, first)[2]
+    state = (jnp.ones_like(degree), vectors, (images * stretch - vectors) * damping)
+    if not current().avoids_waits:
+        return lax.while_loop(lambda state: state[0] + 1 <= degree, raise_degree, state)[2]
+    for _ in range(_FIXED_DEGREE - 1):
+        state = where_trees(state[0] + 1 <= degree, raise_degree(state), state)
+    return state[2]
+
+
+def _ritz(operator: Operator, rows: Array) -> Subspace:
+    """The best approximations to eigenpairs in the span of ``rows``."""
+    basis = linalg.orthonormal(rows)
+    images = operator(basis)
+    values, rotation = all_eigenpairs(inner(basis, images))
+    return Subspace(values, matmul(rotation, basis), matmul(rotation, images))
+
+
+def refined(operator: Operator, subspace: Subspace, count: int) -> Subspace:
+    """One round of subspace iteration toward the ``count`` leading eigenpairs."""
+    return _ritz(operator, _filtered(operator, subspace, count))
+
+
+def rough_subspace(operator: Operator, start: Array, trace: Array) -> Subspace:
+    """A few plain multiplications, far cheaper than a round, give the first one a useful start."""
+
+    def powered(rows: Array, times: int) -> Array:
+        return lax.fori_loop(
+            0, times, lambda _, r: operator(r) * reciprocal(trace), rows, unroll=unroll
+        )
+
+    if unroll := current().avoids_waits:
+        return _ritz(operator, powered(linalg.orthonormal(powered(start, 3)), 3))
+    # Values that fall to zero make the first filter one more such multiplication.
+    vectors, values = powered(start, 4), jnp.zeros(len(start), start.dtype).at[0].set(trace)
+    return Subspace(values, vectors, operator(vectors))
 
 
 def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
     """``count + 1`` pairs, of which the last is rough, and whether the others fall short."""
-    tolerance = eps(matrix.dtype) ** 0.75
+    tolerance, operator = eps(matrix.dtype) ** 0.75, partial(matmul, b=matrix)
+    most = _MAX_ROUNDS * (_MAX_DEGREE // _FIXED_DEGREE if current().avoids_waits else 1)
 
-    def unfinished(subspace: _Subspace) -> Array:
-        values, vectors, images = (part[:count] for part in subspace[:3])
-        residuals = images - values[:, None] * vectors
-        return (subspace.rounds == 0) | falls_short(values, residuals, tolerance)
+    def goes_on(state: tuple[Subspace, Array, Array]) -> Array:
+        return state[1] & (state[2] < most)
 
-    def refine(subspace: _Subspace) -> _Subspace:
-        basis = linalg.orthonormal(_filtered(matrix, subspace, count))
-        images = matmul(basis, matrix)
-        values, rotation = all_eigenpairs(inner(basis, images))
-        vectors, images = matmul(rotation, basis), matmul(rotation, images)
-        return _Subspace(values, vectors, images, subspace.rounds + 1)
+    def a_round(state: tuple[Subspace, Array, Array]) -> tuple[Subspace, Array, Array]:
+        subspace = refined(operator, state[0], count)
+        return subspace, subspace.falls_short(count, tolerance), state[2] + 1
 
-    # A few plain multiplications, far cheaper than a round, give the first one a useful start.
-    vectors, trace = noise((block, matrix.shape[0]), matrix.dtype), jnp.trace(matrix)
-    vectors = lax.fori_loop(0, 4, lambda _, rows: matmul(rows, matrix) * reciprocal(trace), vectors)
-    # Values that fall to zero make the first filter one more such multiplication.
-    values = jnp.zeros(block, matrix.dtype).at[0].set(trace)
-    start = _Subspace(values, vectors, matmul(vectors, matrix), jnp.int32(0))
-    subspace = lax.while_loop(lambda at: (at.rounds < _MAX_ROUNDS) & unfinished(at), refine, start)
-    return Eigenpairs(subspace.values, subspace.vectors).first(count + 1), unfinished(subspace)
+    start = rough_subspace(operator, noise((block, len(matrix)), matrix.dtype), jnp.trace(matrix))
+    found, unfinished, _ = lax.while_loop(goes_on, a_round, (start, jnp.bool_(True), jnp.int32(0)))
+    return Eigenpairs(*found[:2]).first(count + 1), unfinished
 
 
 def leading_spectrum(matrix: Array, count: int) -> Spectrum:
     """The ``count`` largest eigenpairs of a positive semi-definite matrix, to rounding."""
-    fixed = lax.stop_gradient(matrix)
-    size = matrix.shape[0]
-    block = -(-(count + max(count // 2, 4)) // 8) * 8
-    if size < max(5 * block, current().min_subspace_order):
+    fixed, block = lax.stop_gradient(matrix), block_size(count)
+    if len(matrix) < max(5 * block, current().min_subspace_order):
         pairs = all_eigenpairs(fixed)
     else:
         pairs, unfinished = _iterate(fixed, count, block)
-        pairs = cond_if_any(unfinished, lambda: all_eigenpairs(fixed).first(count + 1), pairs)
+        if not rules_out(unfinished):
+            pairs = cond_if_any(unfinished, lambda: all_eigenpairs(fixed).first(count + 1), pairs)
     found = Spectrum.of(pairs, count)
     return found._replace(pairs=differentiable(Partial(matmul, b=matrix), found.pairs))
 

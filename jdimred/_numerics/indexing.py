@@ -9,8 +9,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jdimred._numerics.arithmetic import power_of_two
-from jdimred._numerics.stages import jit
+from jdimred._numerics.stages import jit, while_loop
 from jdimred._numerics.tuning import current
+
+_DROPPED: Any = {"mode": "drop", "wrap_negative_indices": False}
 
 
 def take(table: Array, indices: Array) -> Array:
@@ -32,20 +34,45 @@ def written(array: Array, start: Any, values: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(array, values, start, 0, allow_negative_indices=False)
 
 
-def sum_by(indices: Array, values: Array, size: int) -> Array:
-    """The sum of the ``values`` at each index below ``size``. Larger indices are dropped."""
+def running_sum(values: Array) -> Array:
+    """The cumulative sum of integers or booleans, in int32."""
+    sums = jnp.cumsum(values, dtype=jnp.int32)
+    # JAX 0.12.2 cannot compile for a GPU a fusion of these sums with their last, at some lengths.
+    return sums if current().is_sequential else lax.optimization_barrier(sums)
+
+
+def sum_by(indices: Array, values: Array, size: int, are_shares: bool = False) -> Array:
+    """The sum of the ``values`` at each index below ``size``. Larger indices are dropped.
+
+    ``are_shares`` says that they are at most 1, and need no more digits than 1 has.
+    """
     totals = jnp.zeros((size, *values.shape[indices.ndim :]), values.dtype)
     if current().is_sequential or not jnp.issubdtype(values.dtype, jnp.floating):
-        return totals.at[indices].add(values, mode="drop", wrap_negative_indices=False)
+        return totals.at[indices].add(values, **_DROPPED)
     # An accelerator adds in no fixed order, which only integers forgive. Two of them, for the
-    # leading and the following digits, keep about as much as a float32 sum would.
-    counts = sum_by(indices, jnp.ones(indices.shape, jnp.int32), size)
-    steps = 2.0**29 / power_of_two(jnp.max(counts).astype(values.dtype))
-    unit = power_of_two(jnp.max(jnp.abs(values))) * 2 / steps
-    leading = jnp.round(values / unit)
-    following = jnp.round((values / unit - leading) * steps)
-    high, low = (sum_by(indices, part.astype(jnp.int32), size) for part in (leading, following))
-    return (high.astype(values.dtype) + low.astype(values.dtype) / steps) * unit
+    # leading and the following digits, keep about as much as a float32 sum would. Each sum has
+    # its own scale, so a large or a crowded one costs the others nothing.
+    bound = totals + 1
+    if not are_shares:
+        bits = lax.bitcast_convert_type(jnp.abs(values), jnp.dtype(f"int{8 * values.itemsize}"))
+        largest = totals.astype(bits.dtype).at[indices].max(bits, **_DROPPED)
+        bound = power_of_two(lax.bitcast_convert_type(largest, values.dtype))
+    counts = sum_by(indices, (values != 0).astype(jnp.int32), size)
+    steps = 2.0**28 / power_of_two(counts.astype(values.dtype))
+    own_bound, own_steps = (part.at[indices].get(mode="clip") for part in (bound, steps))
+    scaled = values / own_bound * own_steps
+    parts = jnp.stack([jnp.round(scaled), jnp.round((scaled - jnp.round(scaled)) * own_steps)], -1)
+    sums = sum_by(indices, parts.astype(jnp.int32), size).astype(values.dtype)
+    return jnp.where(
+        bound < jnp.inf, (sums[..., 0] + sums[..., 1] / steps) / steps * bound, jnp.nan
+    )
+
+
+def added_at(totals: Array, indices: Array, values: Array) -> Array:
+    """``totals`` plus `sum_by`, in place where that repeats."""
+    if current().is_sequential:
+        return totals.at[indices].add(values, **_DROPPED)
+    return totals + sum_by(indices, values, len(totals))
 
 
 def scrambled(numbers: Array, seed: Array | int = 0) -> Array:
@@ -74,17 +101,22 @@ def even_sample(weights: Array, count: int, key: Array | None = None) -> Array:
     # In integers the running sum is exact, and never rises at an absent row.
     whole = jnp.all(weights % 1 == 0)
     grain = jnp.maximum(jnp.sum(weights) / 2**30, whole)
-    ends = jnp.cumsum(jnp.ceil(weights / grain).astype(jnp.int32), dtype=jnp.int32)
+    ends = running_sum(jnp.ceil(weights / grain).astype(jnp.int32))
+    method = "scan" if current().is_sequential else "compare_all"
+    found = jnp.searchsorted(ends, even_positions(ends[-1], count, key), "right", method=method)
+    return jnp.minimum(found, len(weights) - 1)
+
+
+def even_positions(total: Any, count: int, key: Array | None) -> Array:
+    """`even_sample` of ``total`` rows of weight 1."""
     steps = jnp.arange(count + 1, dtype=jnp.int32)
-    spill = (steps.astype(jnp.float32) * (ends[-1] % count) / count).astype(jnp.int32)
-    edges = steps * (ends[-1] // count) + spill
+    spill = (steps.astype(jnp.float32) * (total % count) / count).astype(jnp.int32)
+    edges = steps * (total // count) + spill
     if key is None:
         draws = (noise((1, count), jnp.float32)[0] + 1) / 2
     else:
         draws = jax.random.uniform(key, (count,), jnp.float32)
-    positions = edges[:-1] + (draws * jnp.diff(edges)).astype(jnp.int32)
-    found = jnp.searchsorted(ends, jnp.minimum(positions, ends[-1] - 1), side="right")
-    return jnp.minimum(found, len(weights) - 1)
+    return jnp.minimum(edges[:-1] + (draws * jnp.diff(edges)).astype(jnp.int32), total - 1)
 
 
 @jit
@@ -99,5 +131,5 @@ def capped(weights: Array, count: int) -> Array:
         return state[1], jnp.where(cap > 0, jnp.minimum(cap, state[1]), state[1])
 
     none = jnp.full((), jnp.inf, weights.dtype)
-    cap = lax.while_loop(lambda state: state[1] < state[0], lower, lower((none, none)))[1]
+    cap = while_loop(lambda state: state[1] < state[0], lower, lower((none, none)), 1)[1]
     return jnp.minimum(weights, cap)

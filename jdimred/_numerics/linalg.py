@@ -1,7 +1,8 @@
 """Factorisations and linear solves. No other module calls the solver libraries."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, reduce, wraps
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, spans, with_diagonal
-from jdimred._numerics.stages import jit
+from jdimred._numerics.stages import driver, jit, where_trees, while_loop
 from jdimred._numerics.tuning import current
 
 _BATCHES_CAN_DEADLOCK = jax.__version_info__ < (0, 11, 2)
@@ -44,9 +45,37 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
     return values, vectors.T
 
 
+def _jacobi(matrix: Array) -> tuple[Array, Array]:
+    """`eigh` by cyclic rotations of single cells, which fuse with each other and across a batch."""
+    size = len(matrix)
+    order, pairs = range(size), list(combinations(range(size), 2))
+    cells = [[matrix[max(i, j), min(i, j)] for j in order] for i in order]
+    rows = [jnp.eye(size, dtype=matrix.dtype)[i] for i in order]
+    for p, q in pairs * (1 if size == 2 else matrix.dtype.itemsize // 4 + 3):
+        half, off = (cells[q][q] - cells[p][p]) / 2, cells[p][q]
+        tangent = off * reciprocal(half + jnp.copysign(jnp.hypot(half, off), half))
+        cosine = 1 / jnp.sqrt(1 + tangent**2)
+
+        def turned(a: Array, b: Array, c: Array = cosine, t: Array = tangent) -> Any:
+            return c * (a - t * b), c * (b + t * a)
+
+        cells[p][p], cells[q][q] = cells[p][p] - tangent * off, cells[q][q] + tangent * off
+        cells[p][q] = cells[q][p] = 0 * off
+        rows[p], rows[q] = turned(rows[p], rows[q])
+        for r in set(order) - {p, q}:
+            cells[r][p], cells[r][q] = cells[p][r], cells[q][r] = turned(cells[r][p], cells[r][q])
+    values = [cells[i][i] for i in order]
+    for p, q in pairs:
+        for part in (rows, values):
+            part[p], part[q] = where_trees(
+                values[p] > values[q], (part[q], part[p]), (part[p], part[q])
+            )
+    return jnp.stack(values), jnp.stack(rows)
+
+
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues, and eigenvectors as rows."""
-    return _eigh(_finite(matrix))
+    return (_jacobi if len(matrix) <= current().max_jacobi_order else _eigh)(_finite(matrix))
 
 
 @_in_turn
@@ -157,13 +186,16 @@ def solve_semidefinite(matrix: Array, rows: Array, purify: bool = False) -> Semi
         # NaN input gives a NaN ridge, which ends the loop at once.
         ridge = least_ridge(matrix.dtype) / growth + 0 * fixed[-1, 0]
         start = Semidefinite(jnp.full_like(block, jnp.nan), ridge, jnp.zeros_like(block[:, 0]))
-        found = lax.while_loop(failed, retry, start)
+        found = while_loop(failed, retry, start, usual_trips=1)
         return found.rows, found[1:]
 
     def times(block: Array) -> Array:
         return matmul(block, with_diagonal(matrix, 1))
 
-    solved, others = lax.custom_linear_solve(times, rows, attempt, symmetric=True, has_aux=True)
+    if driver.get().is_speculating():
+        solved, others = attempt(times, rows)
+    else:
+        solved, others = lax.custom_linear_solve(times, rows, attempt, symmetric=True, has_aux=True)
     return Semidefinite(solved, *others)
 
 
@@ -218,7 +250,8 @@ def invert_small(matrix: Array) -> tuple[Array, Array]:
         others = jnp.where((index == at) | (index == at)[:, None], 0, swept)
         return others - line * line[:, None] / pivot, log_determinant + jnp.log(pivot)
 
-    swept, log_determinant = lax.fori_loop(0, len(index), sweep, (matrix, 0 * matrix[0, 0]))
+    start, unroll = (matrix, 0 * matrix[0, 0]), current().avoids_waits and len(index) <= 16
+    swept, log_determinant = lax.fori_loop(0, len(index), sweep, start, unroll=unroll)
     return -swept, log_determinant
 
 
@@ -226,7 +259,7 @@ def _dots(a: Array, b: Array) -> Array:
     return jnp.sum(a * b, axis=1, keepdims=True)
 
 
-def _iterate(operator: Callable[[Array], Array], targets: Array) -> Array:
+def _iterate(operator: Callable[[Array], Array], targets: Array, n_steps: int = 0) -> Any:
     size = jnp.max(jnp.abs(targets), axis=1, keepdims=True)
     targets = targets * reciprocal(size)
     limit = (16 * eps(targets.dtype)) ** 2 * _dots(targets, targets)
@@ -244,7 +277,15 @@ def _iterate(operator: Callable[[Array], Array], targets: Array) -> Array:
         return solution + length * directions, residuals, residuals + kept * directions, steps + 1
 
     start = (jnp.zeros_like(targets), targets, targets, jnp.int32(0))
-    return lax.while_loop(unfinished, step, start)[0] * size
+    if not n_steps:
+        return lax.while_loop(unfinished, step, start)[0] * size
+    solution, residuals, *_ = reduce(lambda state, _: step(state), range(n_steps), start)
+    return solution * size, jnp.any(_dots(residuals, residuals) > 1e-4 * _dots(targets, targets))
+
+
+def rough_solution(operator: Callable[[Array], Array], targets: Array) -> tuple[Array, Array]:
+    """Two steps of `conjugate_gradients`, and whether they leave over a hundredth of a target."""
+    return _iterate(operator, targets, 2)
 
 
 def conjugate_gradients(operator: Callable[[Array], Array], targets: Array) -> Array:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jdimred._numerics.stages import driver
+
 Tree = TypeVar("Tree")
 Class = TypeVar("Class")
 
@@ -77,6 +79,9 @@ def unless_fatal(status: Array, later: Array) -> Array:
 
 def nan_if_fatal(model: Tree) -> Tree:
     """Make every real field of ``model`` NaN if its ``status`` is fatal."""
+    if driver.get().is_speculating():
+        # The executor hands out no such model, and each field would cost a launch.
+        return model
     fatal = is_fatal(model.status)  # type: ignore[attr-defined]
 
     def blanked(leaf: Array) -> Array:

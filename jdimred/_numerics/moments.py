@@ -127,6 +127,8 @@ def class_counts(weights: Array, labels: Array, n_classes: int) -> tuple[Array, 
     bad_weight = ~((weights >= 0) & (weights < jnp.inf))
     bad_label = ((labels < 0) | (labels >= n_classes)) & (weights != 0)
     status = jnp.max(bad_weight * int(Status.BAD_WEIGHTS) + bad_label * int(Status.BAD_LABELS))
+    # Without the barrier, each sum of the counts becomes another sum over the rows.
+    counts = lax.optimization_barrier(counts) if current().avoids_waits else counts
     return counts, first, status.astype(jnp.int32)
 
 
@@ -157,8 +159,13 @@ def class_centres(sample: Array, labels: Array, pivots: Array) -> tuple[Array, A
 
 def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list[Array]]]:
     """One tile's share of the second pass."""
-    z = deviations(centres, unit, tile)
-    return _class_sums(z, tile, centres.shape[0]), arithmetic.scatter_blocks(z, tile.weights)
+    z, (n_classes, width) = deviations(centres, unit, tile), centres.shape
+    if n_classes > current().fused_classes:
+        return _class_sums(z, tile, n_classes), arithmetic.scatter_blocks(z, tile.weights)
+    # A few more columns give the class sums in the same product, and save a pass.
+    members = (tile.labels[:, None] == jnp.arange(n_classes)) | (n_classes == 1)
+    whole = arithmetic.assemble(arithmetic.scatter_blocks(jnp.hstack([z, members]), tile.weights))
+    return whole[width:, :width], [[whole[:width, :width]]]
 
 
 def diagonal_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, Array]:

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
 State = TypeVar("State")
@@ -99,12 +101,12 @@ def where_trees(condition: Any, a: State, b: State) -> State:
     return jax.tree.map(partial(jnp.where, condition), a, b)
 
 
-def descent_steps(start: Any, stop: Any, state: State, terms: Any, descent: Descent) -> State:
-    def step(at: Array, state: State) -> State:
-        forces = (force(at, state, terms) for force in descent.forces)
-        return descent.move(at, state, terms, *forces)
+def descent_steps(start: Any, count: Any, state: State, terms: Any, descent: Descent) -> State:
+    def step(done: Array, state: State) -> State:
+        forces = (force(start + done, state, terms) for force in descent.forces)
+        return descent.move(start + done, state, terms, *forces)
 
-    return lax.fori_loop(start, stop, step, state)
+    return lax.fori_loop(np.int32(0), count, step, state)
 
 
 class Driver:
@@ -112,6 +114,12 @@ class Driver:
 
     def call(self, stage: Stage, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return stage.jitted(*arguments, **keywords)
+
+    def is_speculating(self) -> bool:
+        return False
+
+    def rule_out(self, condition: Any) -> None:
+        raise NotImplementedError
 
     def while_loop(self, proceed: Callable[[State], Any], step: Any, state: State) -> State:
         return lax.while_loop(proceed, step, state)
@@ -137,7 +145,25 @@ class Driver:
 
     def descend(self, label: str, descent: Descent, count: int, state: State, terms: Any) -> State:
         """The state after ``count`` steps."""
-        return descent_steps(jnp.int32(0), jnp.int32(count), state, terms, descent)
+        return descent_steps(jnp.int32(0), np.int32(count), state, terms, descent)
+
+
+class Speculation(Driver):
+    """Traces a fit as if no rare case came up. ``failed`` says whether one did after all."""
+
+    def __init__(self) -> None:
+        self.failed: Any = False
+        self._trace = get_opaque_trace_state()
+
+    def call(self, stage: Stage, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return stage.function(*arguments, **keywords)
+
+    def is_speculating(self) -> bool:
+        # A condition inside a loop or a branch could not be carried out of it.
+        return get_opaque_trace_state() == self._trace
+
+    def rule_out(self, condition: Any) -> None:
+        self.failed |= jnp.any(condition)
 
 
 TRACED = Driver()
@@ -149,9 +175,26 @@ def map_stage(label: str, stage: Any, count: int, /, *data: Any, **settings: Any
     return driver.get().map(label, stage, count, *data, **settings)
 
 
-def while_loop(proceed: Callable[[State], Any], step: Any, state: State) -> State:
-    """``lax.while_loop``, for a step that is made of stages."""
-    return driver.get().while_loop(proceed, step, state)
+def rules_out(condition: Any) -> bool:
+    """Whether the caller may leave out a rare case. The fit is repeated if ``condition`` holds."""
+    if speculating := driver.get().is_speculating():
+        driver.get().rule_out(condition)
+    return speculating
+
+
+def while_loop(
+    proceed: Callable[[State], Any], step: Any, state: State, usual_trips: int | None = None
+) -> State:
+    """``lax.while_loop``, for a step that is made of stages.
+
+    A `Speculation` takes the ``usual_trips``, which must do no harm, and rules out any more.
+    """
+    if usual_trips is None or not driver.get().is_speculating():
+        return driver.get().while_loop(proceed, step, state)
+    for _ in range(usual_trips):
+        state = step(state)
+    rules_out(proceed(state))
+    return state
 
 
 def cond_if_any(condition: Any, rare: Callable[[], State], usual: State) -> State:

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jdimred._numerics import arithmetic, eigen
 from jdimred._numerics.arithmetic import eps, gram, inner, materialize, matmul, safe_sqrt
 from jdimred._numerics.eigen import Eigenpairs, Spectrum
-from jdimred._numerics.indexing import even_sample, sliced, written
+from jdimred._numerics.indexing import capped, even_positions, even_sample, sliced, written
 from jdimred._numerics.krylov import krylov_block_size, krylov_eigenpairs, krylov_guess
 from jdimred._numerics.moments import (
     Moments,
@@ -117,14 +117,20 @@ class Table(abc.ABC):
     def as_tile(self) -> Tile:
         return Tile(self.whole(), self.weights, self.labels)
 
-    def sample(self, count: int, key: Array | None, weights: Array) -> tuple[Array, Array]:
-        """Rows drawn evenly by ``weights``, and their labels."""
-        indices = even_sample(weights, count, key)
+    def draw(self, count: int, key: Array | None, once: bool) -> Array:
+        """The indices of rows drawn evenly by weight. With ``once``, no heavy row comes twice."""
+        return even_sample(capped(self.weights, count) if once else self.weights, count, key)
+
+    def sample(
+        self, count: int, key: Array | None = None, once: bool = False
+    ) -> tuple[Array, Array]:
+        """The rows of a `draw`, and their labels."""
+        indices = self.draw(count, key, once)
         return self.take(indices), self.labels[indices]
 
     def sample_rows(self, count: int) -> tuple[Array, Array]:
         """Some present rows and their labels, for a first guess."""
-        return self.sample(count, None, self.weights)
+        return self.sample(count)
 
     def class_counts(self, n_classes: int) -> tuple[Array, Array, Array]:
         return class_counts(self.weights, self.labels, n_classes)
@@ -210,6 +216,12 @@ class ArrayTable(Table):
     x: Array
     weights: Array = field()
     labels: Array = field()
+    is_unweighted: bool = field(default=False, kw_only=True, metadata={"static": True})
+
+    def draw(self, count: int, key: Array | None, once: bool) -> Array:
+        if self.is_unweighted and self.n_rows >= count:
+            return even_positions(self.n_rows, count, key)
+        return super().draw(count, key, once)
 
     @property
     def n_features(self) -> int:
@@ -406,7 +418,7 @@ def as_table(x: Any, labels: Any = None, weights: Any = None, dtype: Any = None)
         return x
     x = as_rows(x)
     n_rows = x.shape[0]
-    dtype = working_dtype(x.dtype if dtype is None else dtype)
+    dtype, is_unweighted = working_dtype(x.dtype if dtype is None else dtype), weights is None
     weights = constant(n_rows, 1, dtype) if weights is None else jnp.asarray(weights, dtype)
     labels = constant(n_rows, 0, jnp.int32) if labels is None else jnp.asarray(labels)
     for name, vector in (("weights", weights), ("y", labels)):
@@ -414,7 +426,7 @@ def as_table(x: Any, labels: Any = None, weights: Any = None, dtype: Any = None)
             raise ValueError(f"{name} must have shape ({n_rows},) to match x, got {vector.shape}.")
     if jnp.issubdtype(labels.dtype, jnp.inexact):
         raise TypeError(f"y must hold integer class codes, got {labels.dtype}.")
-    return ArrayTable(x, weights, labels.astype(jnp.int32))
+    return ArrayTable(x, weights, labels.astype(jnp.int32), is_unweighted=is_unweighted)
 
 
 def map_rows(function: Callable[[Array], Array], x: Array, width: int = 0) -> Array:

@@ -1,11 +1,19 @@
 """Every choice that depends on the device: block sizes, crossovers, workers, compiler options."""
 
+import hashlib
+import json
+import os
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+
+from jdimred._numerics.cache import cache_folder
 
 _UNBOUNDED = 1 << 62
 
@@ -35,6 +43,10 @@ class Tuning:
     # Whether a scatter-add is quick and repeatable, and a loop quicker than a sort.
     is_sequential: bool = True
 
+    # Whether the host has to wait for the device at each branch and each test of a loop.
+    avoids_waits: bool = False
+    # Fits of up to this many cells first run without their rare branches, and again if one is due.
+    speculative_cells: int = 0
     # A tile is the rows of one step of a pass. A window carries one from the host.
     tile_bytes: int = 8 << 20
     max_tile_rows: int = 8192
@@ -59,12 +71,18 @@ class Tuning:
     min_strip: int = 144
     max_strips: int = 8
     max_panels: int = 8
+    # If not 0, a float32 scatter is formed from float16 parts, this many rows at a time.
+    half_product_rows: int = 0
     # Sums by class are fused sums up to the first count, and scatter-adds above the second.
     fused_classes: int = 0
     indicator_classes: int = 64
     # Krylov passes beat forming a matrix from this many blocks of vectors on.
     krylov_blocks: int = 48
     min_subspace_order: int = 0
+    # Up to this order, eigenpairs come from plain arithmetic and not from a library.
+    max_jacobi_order: int = 0
+    # Products over this few terms are written out, and so fuse with the work around them.
+    max_unrolled_terms: int = 0
 
     neighbour_queries: int = 128
     gathered_cells: int = 1 << 20
@@ -94,7 +112,7 @@ _TPU = Tuning(
     small_programs=(),
     materializes=False,
     is_sequential=False,
-    tile_bytes=128 << 20,
+    tile_bytes=256 << 20,
     max_tile_rows=1 << 18,
     windows_in_flight=4,
     chunk_bytes=32 << 20,
@@ -108,6 +126,7 @@ _TPU = Tuning(
     indicator_classes=_UNBOUNDED,
     krylov_blocks=320,
     min_subspace_order=768,
+    max_jacobi_order=3,
     neighbour_queries=2048,
     gathered_cells=_UNBOUNDED,
     edges_at_once=1 << 24,
@@ -118,23 +137,61 @@ _TPU = Tuning(
 )
 # Trying out kernels takes seconds for each product, and makes rounding vary by process.
 _NO_AUTOTUNING = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_autotune_level", 0))
-_GPU = replace(_TPU, platform="gpu", has_float64=True, compiler_options=_NO_AUTOTUNING)
-_PROFILES = {profile.platform: profile for profile in (Tuning(), _GPU, _TPU)}
+_GPU = replace(
+    _TPU,
+    platform="gpu",
+    has_float64=True,
+    # Merging the products of a scatter's strips would copy the table once more.
+    compiler_options=(*_NO_AUTOTUNING, ("xla_gpu_dot_merger_threshold_mb", 0)),
+    avoids_waits=True,
+    speculative_cells=1 << 26,
+    max_unrolled_terms=5,
+    edges_at_once=_UNBOUNDED,
+)
+PROFILES = {profile.platform: profile for profile in (Tuning(), _GPU, _TPU)}
 
 # Part of the key of every `jax.jit`, so that a change traces anew.
 overrides = jax.make_user_context(())
-_default_backend = cache(jax.default_backend)
+
+
+def tuning_file(device: Any) -> Path | None:
+    """Where ``jdimred tune`` keeps its result for this kind of device and this version of JAX."""
+    kind = [device.device_kind, jax.__version__]
+    if device.platform == "cpu":
+        # Clusters share home folders between unlike machines.
+        kind += [os.cpu_count(), np.show_config("dicts")["SIMD Extensions"]]
+    name = f"tuning-{device.platform}-{hashlib.sha256(repr(kind).encode()).hexdigest()[:12]}.json"
+    return (folder := cache_folder()) and folder / name
 
 
 @cache
-def _profile(platform: str, changes: tuple[tuple[str, Any], ...]) -> Tuning:
-    return replace(_PROFILES[dict(changes).get("platform", platform)], **dict(changes))
+def stored(device: Any) -> dict[str, Any]:
+    """The fields that ``jdimred tune`` has changed for this device."""
+    path = tuning_file(device)
+    try:
+        changes = json.loads(path.read_bytes()) if path and os.path.exists(path) else {}
+        if "compiler_options" in changes:
+            changes["compiler_options"] = tuple(map(tuple, changes["compiler_options"]))
+        if all(type(value) is type(vars(Tuning())[name]) for name, value in changes.items()):
+            return changes
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        pass
+    warnings.warn(f"{path} is damaged and is ignored. Run `jdimred tune` again.", stacklevel=2)
+    return {}
+
+
+@cache
+def _profile(device: Any, changes: tuple[tuple[str, Any], ...]) -> Tuning:
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    platform = dict(changes).get("platform", device.platform)
+    tuned = stored(device) if platform == device.platform else {}
+    return replace(PROFILES[platform], **tuned | dict(changes))
 
 
 def current() -> Tuning:
-    """The profile of the device that work now goes to, with any overrides."""
-    device = jax.default_device.value or _default_backend()
-    return _profile(getattr(device, "platform", device), overrides.value)
+    """The profile of the device that work now goes to, as tuned, and with any overrides."""
+    return _profile(jax.default_device.value, overrides.value)
 
 
 def tuning(**changes: Any) -> AbstractContextManager[Any]:
@@ -158,8 +215,8 @@ def tuning(**changes: Any) -> AbstractContextManager[Any]:
     ...     jdimred.PCA(2).fit_transform(X).shape
     (150, 2)
     """
-    if changes.get("platform", "cpu") not in _PROFILES:
-        raise ValueError(f"platform must be one of {list(_PROFILES)}, got {changes['platform']!r}.")
+    if changes.get("platform", "cpu") not in PROFILES:
+        raise ValueError(f"platform must be one of {list(PROFILES)}, got {changes['platform']!r}.")
     defaults = vars(Tuning())
     for name, value in changes.items():
         if name not in defaults:

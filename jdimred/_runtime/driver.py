@@ -15,7 +15,7 @@ from jdimred._numerics.stages import TRACED, Descent, Driver, Stage, State, desc
 from jdimred._numerics.tuning import current
 from jdimred._runtime import programs
 from jdimred._runtime.progress import tracked
-from jdimred._tables import placement, threads
+from jdimred._tables import threads
 
 FULL_OPT_LEVEL = 2
 _FEW_ROWS = 512
@@ -32,6 +32,30 @@ def _some(first: Any, *data: Any, stage: Any, length: int, total: int, **setting
         return stage(jnp.minimum(first + index, total - 1), *data, **settings)
 
     return TRACED.map("", shifted, length)
+
+
+def _fetching(run: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, each worker waits for its own results. On a device they stay where they are."""
+    return (lambda *data: jax.tree.map(np.asarray, run(*data))) if current().on_host else run
+
+
+def _collected(join: Callable[..., Any], parts: list[Any], **settings: Any) -> Any:
+    """``join`` of the parts, which on the host compiles nothing."""
+    if current().on_host:
+        return join(parts, np, **settings)
+    return programs.call(join, parts, settings=settings | {"xp": jnp})
+
+
+def _concatenated(parts: list[Any], xp: Any, count: int) -> Any:
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves)[:count], *parts)
+
+
+def _stacked(parts: list[Any], xp: Any) -> Any:
+    return jax.tree.map(lambda *leaves: xp.stack(leaves), *parts)
+
+
+def _summed(parts: list[Any], xp: Any) -> Any:
+    return jax.tree.map(xp.add, *parts)
 
 
 def each(label: str, compute: Callable[[int], Any], count: int, workers: int = 0) -> list[Any]:
@@ -116,31 +140,44 @@ class HostDriver(Driver):
         run = partial(programs.call, _some, settings=settings, opt_level=self.opt_level)
 
         def chunk(index: int) -> Any:
-            return jax.tree.map(np.asarray, run(np.int32(index * size), *data))
+            return run(np.int32(index * size), *data)
 
-        results = each(label, chunk, -(-count // size))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+        return _collected(
+            _concatenated, each(label, _fetching(chunk), -(-count // size)), count=count
+        )
 
     def map_and_sum(self, label: str, stage: Any, count: int, *data: Any, **settings: Any) -> Any:
         stacked: list[Any] = [None] * count
         run = partial(programs.call, stage, settings=settings, opt_level=self.opt_level)
 
         def term(index: int) -> Any:
-            stacked[index], own = placement.to_host(run(np.int32(index), *data))
+            stacked[index], own = _fetching(run)(np.int32(index), *data)
             return own
 
-        add = partial(jax.tree.map, np.add)
+        def add(a: Any, b: Any) -> Any:
+            return _collected(_summed, [a, b])
+
         total = reduce(add, _dealt(label, lambda indices: reduce(add, map(term, indices)), count))
-        return jax.tree.map(lambda *parts: np.stack(parts), *stacked), total
+        return _collected(_stacked, stacked), total
 
     def descend(self, label: str, descent: Descent, count: int, state: Any, terms: Any) -> Any:
         if len(state[0]) >= _SIDE_BY_SIDE_FROM and current().on_host and threads.cores() > 1:
             return _side_by_side(label, descent, count, state, terms)
         starts = range(0, count, _STEPS_AT_ONCE)
         for start in tracked(starts, len(starts), label):
-            bounds = np.int32(start), np.int32(min(start + starts.step, count))
-            state = _call(descent_steps, *bounds, state, terms, settings={"descent": descent})
-            jax.block_until_ready(state)
+            given, steps = (
+                {"state": state, "terms": terms},
+                np.int32(min(count - start, starts.step)),
+            )
+            # A loop of known length needs no waits, and one of any length no second program.
+            settings: dict[str, Any] = {"descent": descent}
+            (settings if current().avoids_waits else given)["count"] = steps
+            earlier, state = (
+                state,
+                _call(descent_steps, np.int32(start), settings=settings, **given),
+            )
+            # The device has its next steps in hand while the bar and Ctrl-C keep pace with it.
+            jax.block_until_ready(earlier)
         return state
 
 

@@ -3,20 +3,23 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 from scipy.sparse import issparse
 
+from jdimred._numerics.stages import Speculation
 from jdimred._numerics.table import Table
 from jdimred._numerics.tuning import current
 from jdimred._runtime import programs
 from jdimred._runtime.driver import FULL_OPT_LEVEL, in_stages, map_opt_level
-from jdimred._runtime.method import Job, Need, Settings, fits_in_memory, require_memory
+from jdimred._runtime.method import RARE_CASE, Job, Need, Settings, fits_in_memory, require_memory
 from jdimred._tables import blas, host, placement, shards, sparse, threads
 from jdimred._tables.placement import FLOAT32, FLOAT64, AnyArray
 
@@ -85,8 +88,8 @@ def sharing_cores(order: int) -> AbstractContextManager[None]:
 
 def on_device_of(x: AnyArray) -> AbstractContextManager[Any]:
     """The context in which work goes to, and is tuned for, the device that holds ``x``."""
-    if isinstance(x, jax.Array) and len(x.devices()) == 1:
-        return jax.default_device(next(iter(x.devices())))
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        return jax.default_device(min(x.sharding.addressable_devices, key=attrgetter("id")))
     return nullcontext()
 
 
@@ -123,6 +126,16 @@ def target_dtype(y: np.ndarray, dtype: np.dtype) -> np.dtype:
     return dtype if y.dtype.kind == "f" else np.dtype(np.int32)
 
 
+@cache
+def _speculative(fit: Verb) -> Verb:
+    def usual_fit(*data: Any, **settings: Any) -> Any:
+        with programs.driving(speculation := Speculation()):
+            model = fit(*data, **settings)
+        return replace(model, status=model.status | jnp.int32(speculation.failed) * RARE_CASE)
+
+    return usual_fit
+
+
 def run(job: Job, x: Any, y: Any, weights: Any, stacked: bool = False) -> Any:
     """The job's model of a `Table`, an array, or a stack of arrays."""
     fit, arguments = job.method.core.fit, job.arguments(x, y)
@@ -132,6 +145,9 @@ def run(job: Job, x: Any, y: Any, weights: Any, stacked: bool = False) -> Any:
     if isinstance(x, Table) or (job.in_stages and not stacked):
         with in_stages(opt_level if job.in_stages else None):
             return fit(*arguments, weights=weights, **job.settings)
+    # A wait is nothing beside a large fit, and a second fit is much.
+    if job.speculates and not job.in_stages and job.cells <= current().speculative_cells:
+        fit = _speculative(fit)
     options: Settings = {"settings": job.settings, "stacked": stacked, "opt_level": opt_level}
     return programs.call(fit, *arguments, weights=weights, **options)
 
@@ -167,7 +183,10 @@ def fit(job: Job, data: Dataset) -> Any:
             return _fit_sharded(job, x, data)
         if isinstance(x, jax.Array):
             model = run(job, x, data.labels, data.weights)
-            model.status.block_until_ready()
+            # The status, and the few numbers that go into warnings, come in one wait.
+            for leaf in () if current().on_host else jax.tree.leaves(model):
+                if not leaf.ndim:
+                    leaf.copy_to_host_async()
             return model
         kind = sparse.SparseTable if issparse(x) else table_for(x) if job.reads_table else None
         if kind and not issparse(x) and n_rows >= x.shape[1] and n_rows != job.width:
@@ -247,7 +266,10 @@ def _require_room(function: Verb, model: Any, stacked: bool) -> None:
 def derive(function: Verb, model: Any, stacked: bool = False, settings: Any = None) -> Any:
     """``function(model)``, in the place of the model."""
     leaf = jax.tree.leaves(model)[0]
-    with placement.precision(FLOAT32 if must_narrow(leaf.dtype) else leaf.dtype):
+    with (
+        on_device_of(leaf),
+        placement.precision(FLOAT32 if must_narrow(leaf.dtype) else leaf.dtype),
+    ):
         _require_room(partial(function, **settings or {}), model, stacked)
         result = programs.call(function, model, stacked=stacked, settings=settings)
     return result if isinstance(leaf, jax.Array) else placement.to_host(result)

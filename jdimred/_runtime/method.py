@@ -18,6 +18,8 @@ from jdimred._tables.linear import LinearMap
 from jdimred._tables.placement import FLOAT32, FLOAT64
 
 Settings = dict[str, Any]
+# A bit of a status that the retry always clears.
+RARE_CASE = 1 << 30
 
 
 class Need(NamedTuple):
@@ -99,7 +101,7 @@ class Method:
         The attributes to bootstrap, the first of which lines up the axes. Each has a letter for
         every dimension: "a" turns with the axes, "s" is only reordered, and "." is neither.
     likeness : callable, optional
-        ``likeness(replicates, full, x)`` compares axes, if their plain product would not do.
+        ``likeness(replicates, full, std)`` compares axes, if their plain product would not do.
     sweeps : dict
         For a setting, a function that scores held-out rows at many of its values at once.
     leave_one_out : callable, optional
@@ -150,7 +152,8 @@ class Job:
     ``shiftable`` says that moving all rows by a vector only moves the model's locations.
     ``largest_factorisation`` is the order of the largest matrix that LAPACK is expected to see,
     and ``width`` the number of kernel values a row. ``reads_table`` says that the fit can be given
-    a `Table`, and ``in_stages`` that even an array is fitted stage by stage.
+    a `Table`, and ``in_stages`` that even an array is fitted stage by stage. If it ``speculates``,
+    a device may leave out the rare cases, and flag `RARE_CASE` if one came up.
     """
 
     method: Method
@@ -164,6 +167,7 @@ class Job:
     width: int = 0
     reads_table: bool = True
     in_stages: bool = False
+    speculates: bool = True
 
     @property
     def cells(self) -> int:
@@ -190,6 +194,8 @@ class Job:
 
     def retry_more_precisely(self, status: int) -> "Job | None":
         """The job to run next, if this status calls for a new one and it fits in memory."""
+        if status & RARE_CASE:
+            return replace(self, speculates=False)
         changes = self.method.retry(self, status) or {}
         job = self.having(**changes)
         old = self.settings

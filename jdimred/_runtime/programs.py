@@ -68,7 +68,10 @@ def _run(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return _invoke(function, fixed, stacked, *arrays)
     layout = structure, *((leaf.shape, leaf.dtype) for leaf in leaves if hasattr(leaf, "shape"))
-    return _program(function, fixed, stacked, (current(), opt_level, donates), layout)(*arrays)
+    program = _program(function, fixed, stacked, (current(), opt_level, donates), layout)
+    # Inside the user's own `jit`, a program with compiler options cannot be traced, only run.
+    with jax.core.eval_context():
+        return program(*arrays)
 
 
 def call(

@@ -1,5 +1,6 @@
 """A large host table, fed to the device in windows of one fixed shape."""
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial, reduce
@@ -12,7 +13,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jdimred._numerics.indexing import even_sample, sliced
+from jdimred._numerics.indexing import sliced
 from jdimred._numerics.moments import Moments, Tile, cancellation_level, class_centres, from_sums
 from jdimred._numerics.stages import jit
 from jdimred._numerics.table import Carry, Centred, Frame, Table, add_trees, adding
@@ -157,15 +158,17 @@ class HostTable(Table):
         chosen = self.x[np.minimum(np.asarray(indices), len(self.x) - 1)]
         return _placed(chosen.astype(self.dtype, copy=False))
 
-    def sample(self, count: int, key: Array | None, weights: Array) -> tuple[Array, Array]:
-        indices = np.asarray(even_sample(weights, count, key))
+    def sample(
+        self, count: int, key: Array | None = None, once: bool = False
+    ) -> tuple[Array, Array]:
+        indices = np.asarray(self.draw(count, key, once))
         return self.take(indices), _placed(self.host_labels[indices])
 
     def sample_rows(self, count: int) -> tuple[Array, Array]:
         # Drawing by weight takes several passes over the weights.
         indices = (_even_shares(count) * len(self.x)).astype(int)
         if not self.host_weights[indices].all():
-            return self.sample(count, None, self.weights)
+            return self.sample(count)
         return self.take(indices), _placed(self.host_labels[indices])
 
     def moments(self, n_classes: int = 1, diagonal: bool = False) -> Moments:
@@ -196,8 +199,9 @@ class HostTable(Table):
         return jax.device_put(placement.padded(self.x, (self.n_rows, self.n_features), self.dtype))
 
     def _part(self, index: int, size: int) -> tuple[Window, Array, Array]:
-        if (index, size) in self._kept:
-            return self._kept[index, size]
+        return self._kept.get((index, size)) or self._send(index, size)
+
+    def _send(self, index: int, size: int) -> tuple[Window, Array, Array]:
         start = max(min(index * size, len(self.x) - size), 0)
         vectors = (self.host_weights[start : start + size], self.host_labels[start : start + size])
         weights, labels = (placement.lengthened(vector, size) for vector in vectors)
@@ -224,14 +228,23 @@ class HostTable(Table):
         size = placement.window_rows(self.x, width)
         # One lane's products keep the device busy while another prepares its window.
         count, workers = -(-len(self.x) // size), current().windows_in_flight
-        if self._keeps and not current().on_host:
-            # Transfers overlap only if all are under way before anything waits for one.
-            for index in range(count):
-                self._part(index, size)
-        first = self._part(0, size)
+        first, sent = self._part(0, size), [threading.Event() for _ in range(count)]
+
+        def send_ahead() -> None:
+            try:
+                for index in range(count):
+                    self._part(index, size)
+                    sent[index].set()
+            finally:
+                for event in sent:
+                    event.set()
+
+        # Transfers overlap only if the thread that starts them never waits for a sum.
+        sender = threads.started(send_ahead) if self._keeps and not current().on_host else None
 
         def worker(indices: Iterable[int]) -> Any:
-            return self._fold(adding(term), _zeros_like_term(term, first), size, indices)
+            ready = (index for index in indices if not sender or sent[index].wait())
+            return self._fold(adding(term), _zeros_like_term(term, first), size, ready)
 
         sums = threads.in_workers(worker, count, workers)
         return reduce(_add, sums)

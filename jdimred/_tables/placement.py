@@ -176,6 +176,15 @@ def padded(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype | None = N
     return out
 
 
+def extended(array: Any, shape: tuple[int, ...], dtype: np.dtype | None = None) -> Any:
+    """`padded`, on the device if ``array`` is."""
+    if not isinstance(array, jax.Array):
+        return padded(array, shape, dtype)
+    with precision(array.dtype, dtype := dtype or array.dtype):
+        room = [(0, size - own) for size, own in zip(shape, array.shape, strict=True)]
+        return jnp.pad(array.astype(dtype), room)
+
+
 def lengthened(array: np.ndarray, n_rows: int, dtype: np.dtype | None = None) -> Any:
     """`padded` with rows, in its own dtype by default."""
     return padded(array, (n_rows, *array.shape[1:]), dtype or array.dtype)

@@ -56,9 +56,11 @@ class ShardTable(ArrayTable):
 
 
 def is_sharded(x: Any) -> bool:
-    """Whether ``x`` lies on a mesh, which may have a single device."""
-    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    return is_concrete and isinstance(x.sharding, NamedSharding)
+    """Whether ``x`` lies on several devices, or carries the explicit axes of a mesh in its type."""
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
+        return False
+    on_mesh = isinstance(x.sharding, NamedSharding)
+    return on_mesh and (len(x.devices()) > 1 or bool(x.sharding.mesh.explicit_axes))  # type: ignore[attr-defined]
 
 
 def by_first_axis(x: Array) -> NamedSharding:

@@ -199,6 +199,10 @@ class SparseTable(Table):
     def source_dtype(self) -> np.dtype:
         return self._x.dtype
 
+    @property
+    def n_present(self) -> ArrayLike:
+        return np.int32(len(self._weights))
+
     def take(self, indices: Array) -> Array:
         chosen = self._x[self._positions.take(np.asarray(indices), mode="clip")]
         return jax.device_put(chosen.toarray().astype(self.dtype))

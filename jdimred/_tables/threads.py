@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
@@ -36,6 +36,17 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1 << 16, "jdimred")
 
 
+def started(work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    """``work(*arguments)`` in another thread, with this one's settings."""
+    x64, device, changes = jax.enable_x64.value, jax.default_device.value, overrides.value
+
+    def run() -> Result:
+        with jax.enable_x64(x64), jax.default_device(device), overrides(changes):
+            return work(*arguments)
+
+    return _pool(os.getpid()).submit(contextvars.copy_context().run, run)
+
+
 def in_workers(work: Callable[[Iterator[int]], Result], count: int, workers: int) -> list[Result]:
     """Deal ``range(count)`` out to threads in turn, and return what ``work`` makes of each hand.
 
@@ -45,21 +56,18 @@ def in_workers(work: Callable[[Iterator[int]], Result], count: int, workers: int
     workers = min(workers, count)
     if workers <= 1:
         return [work(iter(range(count)))]
-    x64, device, changes = jax.enable_x64.value, jax.default_device.value, overrides.value
     stop, is_limited = threading.Event(), serial_lapack.is_held_here
 
     def worker(first: int) -> Result:
         if is_limited and any(library.num_threads != 1 for library in _blas()):
             # Under MKL or OpenMP a limit holds only in the thread that set it.
             _set_blas_threads([1] * len(_blas()))
-        # JAX's settings belong to a thread.
-        with jax.enable_x64(x64), jax.default_device(device), overrides(changes):
-            return work(index for index in range(first, count, workers) if not stop.is_set())
+        return work(index for index in range(first, count, workers) if not stop.is_set())
 
     others = []
     try:
         for first in range(1, workers):
-            others.append(_pool(os.getpid()).submit(contextvars.copy_context().run, worker, first))
+            others.append(started(worker, first))
         return [work(iter(range(0, count, workers))), *(other.result() for other in others)]
     except BaseException:
         stop.set()

@@ -5,15 +5,16 @@ import io
 import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
+
+from jdimred._numerics.cache import cache_folder
 
 _NEEDED = ("matplotlib", "openpyxl", "pandas", "pyarrow", "rich", "typer")
 
 
 def _keep_compiled_programs() -> None:
     """Have JAX, which reads these when it loads, reuse programs from earlier runs."""
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "jdimred")
+    if (folder := cache_folder()) is None:
+        return
     try:
         # Programs are run as they are found, so no one else may write here.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

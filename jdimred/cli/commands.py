@@ -141,17 +141,30 @@ def apply(shared: Files, model: Annotated[Path, _MODEL]) -> None:
 
 
 @app.command()
+def tune() -> None:
+    """Find the quickest block sizes and solvers for this device, and keep them."""
+    with _runs().reporting():
+        from jdimred.cli import tuner
+
+        tuner.tune(typer.echo)
+
+
+@app.command()
 def info() -> None:
-    """Show the device and the versions in use."""
+    """Show the device, its tuning and the versions in use."""
     import jax
 
+    from jdimred._numerics.tuning import stored
+
     devices = jax.devices()
+    tuned = ", ".join(f"{name}={value}" for name, value in stored(devices[0]).items())
     lines = {
         "jdimred": jdimred.__version__,
         "Python": platform.python_version(),
         **{name: version(name) for name in ("jax", "jaxlib", "numpy", "scikit-learn", "pyarrow")},
         "Device": f"{len(devices)} x {devices[0].device_kind} ({devices[0].platform})",
         "Cache": os.environ.get("JAX_COMPILATION_CACHE_DIR") or "none",
+        "Tuning": tuned or "the defaults",
     }
     for name, value in lines.items():
         typer.echo(f"{name:<14}{value}")

@@ -227,7 +227,8 @@ class Estimator(TransformerMixin, BaseEstimator):
         data, schema = self._dataset(X, y, sample_weight)
         if not data.n_present:
             self._require_usable(Status.TOO_LITTLE_WEIGHT, data, schema.names)
-        model = (self._fit_alone if self._fits_alone else self._fitted)(data, schema, **extra)
+        with executor.on_device_of(data.x):
+            model = (self._fit_alone if self._fits_alone else self._fitted)(data, schema, **extra)
         if not isinstance(X, jax.Array) and isinstance(data.x, jax.Array):
             model = placement.to_host(model)
         elif self._fits_alone and isinstance(X, jax.Array):

@@ -241,7 +241,8 @@ def encode(array: np.ndarray, row_weights: np.ndarray | None) -> tuple[np.ndarra
         # Counting is several times faster than sorting, which shows in a large batch.
         seen = np.bincount(array.reshape(-1)) > 0
         code_of = np.cumsum(seen, dtype=np.int32) - 1
-        return np.flatnonzero(seen).astype(array.dtype), code_of[array]
+        codes = array.astype(np.int32) if seen.all() else code_of.take(array)
+        return np.flatnonzero(seen).astype(array.dtype), codes
     try:
         classes, inverse = np.unique(array, return_inverse=True)
     except TypeError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 from sklearn import model_selection
 from sklearn.base import clone, is_classifier
@@ -12,14 +13,15 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from jdimred._runtime import programs
+from jdimred._tables import placement, shards
 from jdimred.estimators import _inputs as inputs
 
 
 @dataclass(frozen=True)
 class Problem:
-    """``table`` is as the user gave it. ``classes`` and ``codes`` are there for a classifier."""
+    """``given`` is the user's table. ``classes`` and ``codes`` are there for a classifier."""
 
-    table: Any
+    given: Any
     y: np.ndarray | None
     weights: np.ndarray
     weighted: bool
@@ -32,7 +34,8 @@ class Problem:
     def of(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> "Problem":
         programs.require_own_threads()
         x = inputs.sparse_table(x) if inputs.is_sparse(x) else inputs.array_like(x)
-        table = x if hasattr(x, "iloc") or hasattr(x, "tocsr") else np.asarray(x)
+        stays = hasattr(x, "iloc") or hasattr(x, "tocsr") or isinstance(x, jax.Array)
+        table = x if stays and not shards.is_sharded(x) else placement.to_numpy(x)
         if table.ndim == 0 or table.shape[0] == 0:
             raise ValueError("x has no rows.")
         n_rows = table.shape[0]
@@ -63,9 +66,14 @@ class Problem:
         return len(self.weights)
 
     @cached_property
-    def x(self) -> np.ndarray:
-        """The table as numbers."""
-        return np.asarray(inputs.table(self.table))
+    def table(self) -> Any:
+        """The table on the host, for an estimator that may not be ours."""
+        return np.asarray(self.given) if isinstance(self.given, jax.Array) else self.given
+
+    @cached_property
+    def x(self) -> Any:
+        """The table as numbers, which stay on the device if they were there."""
+        return inputs.table(self.given)
 
     @property
     def n_classes(self) -> int:

@@ -133,9 +133,9 @@ def _linear_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
     return scores._replace(then=partial(executor.apply, getattr(lda, verb), reduced))
 
 
-def _likeness(replicates: Any, full: Any, x: np.ndarray) -> np.ndarray:
+def _likeness(replicates: Any, full: Any, std: np.ndarray) -> np.ndarray:
     """The covariance of each replicate's scores with the full fit's, whatever the units."""
-    return (replicates["scalings"] * x.std(axis=0, dtype=float)[:, None]).mT @ full["structure"]
+    return (replicates["scalings"] * std[:, None]).mT @ full["structure"]
 
 
 def _leave_one_out(settings: Settings, rows_per_column: float) -> Any:

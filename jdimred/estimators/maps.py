@@ -26,18 +26,20 @@ from jdimred.core._embedding.start import STARTS
 from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators._base import Fitted, Projection, Schema, estimator
 
-# New rows go through one program in blocks of one size, so a row's place has the same bits
-# whatever it is sent with.
-_PLACED_AT_ONCE = 256
 # Compiling costs far more than the fit of a table this small, so they share a few shapes.
 _SMALL_ROWS, _SMALL_COLUMNS = 256, 16
+
+
+def _placed_at_once() -> int:
+    """New rows go in blocks of one size, so a row's place is the same whatever it is sent with."""
+    return max(current().neighbour_queries, 256)
 
 
 def _without_rounding(distances: np.ndarray) -> np.ndarray:
     """`without_rounding`, on the host."""
     if not (distances < 0).any():
         return distances
-    with placement.precision(placement.result_dtype(distances)):
+    with placement.precision(min(placement.result_dtype(distances), placement.widest_dtype())):
         return np.asarray(programs.call(without_rounding, distances))
 
 
@@ -45,7 +47,7 @@ def _read_graph(X: Any) -> sparse.csr_array:
     """Checked distances. A stored 0 is a distance, and so is kept."""
     graph = sparse.csr_array(X, copy=True)
     graph.sum_duplicates()
-    graph.data = graph.data.astype(placement.result_dtype(graph.data))
+    graph.data = graph.data.astype(min(placement.result_dtype(X), placement.widest_dtype()))
     graph.data = _without_rounding(graph.data)
     bad = ~(np.isfinite(graph.data) & (graph.data >= 0))
     if bad.any():
@@ -113,7 +115,8 @@ def _negative(distances: AnyArray) -> str | None:
 
 def _n_fitted_rows(model: Any) -> int:
     """The rows of a model, or of the longest in a stack, without the padding."""
-    return int(np.nonzero(np.asarray(model.duplicate_of) >= 0)[-1].max()) + 1
+    present = model.duplicate_of >= 0
+    return int((present * present.__array_namespace__().arange(1, present.shape[-1] + 1)).max())
 
 
 class _PerRow(Fitted):
@@ -196,7 +199,7 @@ class Embedding(Projection):
     def _fit_graph(self, X: Any, y: Any) -> Self:
         graph = _read_graph(X)
         n_rows, (count, least, reason) = graph.shape[0], self._neighbours_needed()
-        data, schema = self._dataset(np.zeros((n_rows, 1), graph.dtype), y, None)
+        data, schema = self._dataset(np.zeros((n_rows, 1), placement.result_dtype(X)), y, None)
         schema = replace(schema, n_features=graph.shape[1])
         job = self._job(n_rows, schema, 1)
         indices, distances = _links(graph, count, job.shape[0])
@@ -220,7 +223,7 @@ class Embedding(Projection):
     def _in_blocks(self, n_rows: int, block: Callable[[slice], np.ndarray]) -> np.ndarray:
         with placement.precision(executor.model_dtype(self.model_)):
             model = jax.device_put(self.model_) if current().has_float64 else self.model_
-        spans = placement.chunks(n_rows, _PLACED_AT_ONCE)
+        spans = placement.chunks(n_rows, _placed_at_once())
         place = partial(executor.apply, self._method.core.transform, model)
         parts = each("Placing", lambda at: place(block(spans[at])), len(spans))
         return np.concatenate(parts)[:n_rows]
@@ -230,7 +233,7 @@ class Embedding(Projection):
             return super()._evaluate(verb, table)
         if self.metric == "precomputed" and (text := _negative(table)):
             raise ValueError(text)
-        shape = (_PLACED_AT_ONCE, table.shape[1])
+        shape = (_placed_at_once(), table.shape[1])
         return self._in_blocks(len(table), lambda rows: placement.padded(table[rows], shape))
 
     def transform(self, X: Any) -> AnyArray:
@@ -246,8 +249,9 @@ class Embedding(Projection):
         if graph.shape[1] != self.n_features_in_:
             raise self._wrong_width(graph.shape[1], self.n_features_in_)
         _require_neighbours(np.diff(graph.indptr), 1, "placing it")
-        shape = (_PLACED_AT_ONCE, len(self.model_.duplicate_of))
-        return self._in_blocks(graph.shape[0], lambda rows: _dense(graph[rows], shape))
+        shape = (_placed_at_once(), len(self.model_.duplicate_of))
+        points = self._in_blocks(graph.shape[0], lambda rows: _dense(graph[rows], shape))
+        return placement.cast(points, placement.result_dtype(X))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

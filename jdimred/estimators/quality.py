@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jdimred._runtime import executor
@@ -11,13 +12,23 @@ from jdimred.core import quality
 from jdimred.estimators import _inputs as inputs, _messages as messages
 
 
+def _as_stored(table: Any, shiftable: bool) -> Any:
+    if executor.must_narrow(placement.result_dtype(table)):
+        return executor.narrowed(table, executor.centre(executor.Dataset(table), shiftable))
+    return (
+        table
+        if isinstance(table, jax.Array)
+        else table.astype(placement.storage_dtype(table), copy=False)
+    )
+
+
 def _score(
     measure: Any, X: Any, X_embedded: Any, n_neighbors: Any, metric: str, most: Any
 ) -> float:
     x, z = inputs.table(X), inputs.table(X_embedded)
     settings = {"n_neighbors": inputs.count("n_neighbors", n_neighbors), "metric": metric}
     settings["max_rows"] = inputs.count("max_rows", most)
-    tables = [t.astype(placement.storage_dtype(t), copy=False) for t in (x, z)]
+    tables = [_as_stored(x, shiftable=metric == "euclidean"), _as_stored(z, shiftable=True)]
     precision = placement.precision(*map(placement.result_dtype, tables))
     with precision, executor.on_device_of(x), in_stages(map_opt_level(len(x))):
         score = float(measure(*tables, **settings))

@@ -11,6 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.base import clone
 
 from jdimred._numerics.models import FATAL
+from jdimred._numerics.tuning import current
 from jdimred._runtime import batches, executor, programs
 from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import Job, Method
@@ -20,6 +21,7 @@ from jdimred.core import folds
 from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators._base import Estimator
 from jdimred.estimators._problem import Problem
+from jdimred.estimators.scaler import StandardScaler
 from jdimred.experiments._members import for_each
 
 Values = dict[str, Any]
@@ -60,17 +62,17 @@ def _attempt(job: Job, data: Dataset, weights: np.ndarray, shortcut: bool) -> Re
     y, settings = executor.padded_vectors(data, n_rows, dtype)[0], job.settings | {"record": record}
     stack = placement.padded(weights, (placement.round_up(count), n_rows), dtype)
     with placement.precision(dtype):
-        x = jax.device_put(placement.padded(np.asarray(data.x), job.shape))
+        x = jax.device_put(placement.extended(data.x, job.shape))
         if not shortcut:
             run = partial(programs.call, _of_weights, job.arguments(x, y), settings=settings)
             return batches.in_chunks(lambda at: run(stack[at]), count, job.cells * dtype.itemsize)
         shared = {"n_classes": job.settings.get("n_classes", 1), "dtype": dtype}
         weighted = programs.call(folds.reweighted, x, y, stack, settings=shared)
-        summaries, inexact = placement.to_host(weighted)
+        summaries, inexact = placement.to_host(weighted) if current().on_host else weighted
         run = partial(programs.call, _of_moments, settings=settings, stacked=True)
         size = 8 * n_features**2 * dtype.itemsize
         found = batches.in_chunks(lambda at: run(batches.take(summaries, at)), count, size)
-    if (again := inexact[:count].nonzero()[0]).size:
+    if (again := np.asarray(inexact)[:count].nonzero()[0]).size:
         _write(found, again, _attempt(job, data, weights[again], False), slice(None))
     return found
 
@@ -243,7 +245,7 @@ def bootstrap(
         new = np.concatenate(flags) & ~int(fitted.model_.status)
         messages.warn_of_refits(new, "resamples")
         rotate = align != "match" and (align != "auto" or not job.settings.get("rotation", True))
-        replicates = _aligned(job.method, replicates, estimates, data.present(), rotate)
+        replicates = _aligned(job.method, replicates, estimates, data, rotate)
         replicates = placement.cast(replicates, fitted._dtype)
         ends = [(1 - level) / 2, (1 + level) / 2]
         intervals = {name: np.quantile(values, ends, axis=0) for name, values in replicates.items()}
@@ -252,12 +254,16 @@ def bootstrap(
     return for_each(one, estimator, x, y=y, groups=groups, sample_weight=sample_weight)
 
 
-def _aligned(method: Method, replicates: Values, full: Values, x: Any, rotate: bool) -> Values:
+def _aligned(
+    method: Method, replicates: Values, full: Values, data: Dataset, rotate: bool
+) -> Values:
     """Match axes to the full fit's in order and sign or, with ``rotate``, by Procrustes."""
     # (B, k, k): how much each axis of a replicate resembles each axis of the full fit.
     name, kinds = next(iter(method.axes.items()))
     if method.likeness:
-        likeness = method.likeness(replicates, full, x)
+        with warnings.catch_warnings(action="ignore"):
+            std = np.asarray(StandardScaler().fit(data.x, sample_weight=data.weights).scale_)
+        likeness = method.likeness(replicates, full, std)
     else:
         own, target = replicates[name], full[name]
         likeness = own @ target.T if kinds == "a." else own.mT @ target

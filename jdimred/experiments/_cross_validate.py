@@ -205,7 +205,7 @@ def permutation_test(
         means: list[np.ndarray] = []
         scorer = Scorer([estimator], problem, split(problem, cv, None), scoring)
         places = np.argsort(strata, kind="stable")
-        for size in blocks(count + 1, problem.table.size, "Permutations"):
+        for size in blocks(count + 1, problem.given.size, "Permutations"):
             orders = np.empty((size, len(problem)), np.int32)
             orders[:, places] = np.argsort(strata + rng.random(orders.shape), axis=1)
             if not means:

@@ -198,7 +198,7 @@ class HeldOut:
         self._test_rows = placement.round_up(longest, 4 if longest > 64 else 1)
         size = placement.round_up(max(len(problem), 256))
         with placement.precision(self._dtype):
-            x = placement.padded(problem.x, (size, problem.x.shape[1]))
+            x = placement.extended(problem.x, (size, problem.x.shape[1]))
             self._data = jax.device_put((x, lengthened(problem.weights, size, self._dtype)))
 
     def __call__(self, orders: np.ndarray) -> np.ndarray | None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from jdimred._runtime.batches import take
 from jdimred._runtime.progress import tracked
 from jdimred._tables.placement import to_numpy
 from jdimred.estimators import _inputs as inputs
@@ -85,12 +86,13 @@ def control_limits(
     if table.shape[0] < _MIN_ROWS:
         raise ValueError(f"Limits need at least {_MIN_ROWS} rows, got {table.shape[0]}.")
     problem = Problem.of(pca, table, None, groups, None)
+    table = problem.given
     folds, held_out = split(problem, cv, None), []
     template = clone(pca).set_params(n_components=fitted.n_components_)
     for fold in tracked(range(len(folds)), len(folds), "Folds"):
         weights = np.bincount(folds.train(fold), minlength=len(problem))
-        model, rows = template.fit(problem.table, None, weights), problem.table[folds.test(fold)]
-        held_out.append([model.t_squared(rows), model.residual(rows)])
+        model, rows = template.fit(table, None, weights), take(table, folds.test(fold))
+        held_out.append([to_numpy(model.t_squared(rows)), to_numpy(model.residual(rows))])
     within, outside = (_limit(own[~np.isnan(own)], alpha) for own in np.hstack(held_out))
     # With nothing left outside the components, a residual is rounding, which grows with the row.
     variances = np.asarray(fitted.explained_variance_)

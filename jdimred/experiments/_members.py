@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
+from jdimred._runtime.executor import on_device_of
 from jdimred._runtime.progress import tracked
+from jdimred._tables import placement, shards
 from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators.batched import members as reading
 from jdimred.estimators.batched.estimator import Batched
@@ -51,11 +54,14 @@ def for_each(experiment: Callable[..., Any], estimator: Any, x: Any, **per_row: 
     Datasets are padded to a few sizes further down, so they share their compiled programs.
     """
     if not isinstance(estimator, Batched):
-        return experiment(estimator, x, **per_row)
+        with on_device_of(x):
+            return experiment(estimator, x, **per_row)
     x = inputs.as_array(x)
     if len(getattr(x, "shape", ())) == 2:
         raise ValueError(reading.NOT_A_BATCH)
-    tables = list(np.asarray(x) if getattr(x, "ndim", 0) == 3 else x)
+    stays = isinstance(x, jax.Array) and not shards.is_sharded(x)
+    with placement.precision(placement.FLOAT64):
+        tables = list(np.asarray(x) if getattr(x, "ndim", 0) == 3 and not stays else x)
     if not tables:
         raise ValueError("The batch is empty.")
     given = {name: value for name, value in per_row.items() if value is not None}
@@ -66,7 +72,7 @@ def for_each(experiment: Callable[..., Any], estimator: Any, x: Any, **per_row: 
         own = {name: shared[name][index] if name in shared else None for name in per_row}
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
-                results[index] = experiment(estimator.estimator, tables[index], **own)
+                results[index] = for_each(experiment, estimator.estimator, tables[index], **own)
             except ValueError as error:
                 errors[index] = str(error)
         if caught and index not in errors:

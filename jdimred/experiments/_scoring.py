@@ -47,7 +47,7 @@ class Scorer:
         self.pooled = scorers.needs_pooling(candidates[0], scoring, problem, folds)
         steps = [found for found in map(steps_of, candidates) if found is not None]
         replayable = scoring is None or (isinstance(scoring, str) and problem.n_classes)
-        compiles = len(steps) == len(candidates) and replayable and not issparse(problem.table)
+        compiles = len(steps) == len(candidates) and replayable and not issparse(problem.given)
         compiles = compiles and len(folds.held_out) * problem.n_classes * len(steps) <= _MAX_OUTPUTS
         if compiles and not executor.must_narrow(placement.result_dtype(problem.x)):
             self._compiled = HeldOut(steps, problem, folds)

@@ -67,8 +67,11 @@ def middle(rows: Array, present: Array) -> Array:
 
 def smallest(values: Array, count: int) -> tuple[Array, Array]:
     """The ``count`` smallest of each row, in float32, and their positions."""
+    # A GPU sorts whole rows to keep ties in order.
+    may_reorder = current().avoids_waits and jax.__version_info__ >= (0, 12, 2)
+    top_k: Any = partial(lax.top_k, **{"is_stable": False} if may_reorder else {})
     # top_k turns into a full sort for float64, or if a slice of its result is fused with it.
-    negated, positions = lax.optimization_barrier(lax.top_k(-values.astype(jnp.float32), count))
+    negated, positions = lax.optimization_barrier(top_k(-values.astype(jnp.float32), count))
     return -negated, positions
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdimred._numerics.arithmetic import materialize, matmul, reciprocal
-from jdimred._numerics.indexing import sum_by, take
+from jdimred._numerics.indexing import running_sum, sum_by, take
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.neighbours.nearest import Nearest
 from jdimred._numerics.stages import jit, map_stage
@@ -202,7 +202,7 @@ def _halved(keys: Array, first: Array, half: Array) -> Array:
         return sum_by(first, jnp.sum(marks, axis=1, dtype=jnp.int32), len(first))[first, None]
 
     def before(marks: Array) -> Array:
-        running = jnp.cumsum(marks.reshape(-1), dtype=jnp.int32).reshape(marks.shape) - marks
+        running = running_sum(marks.reshape(-1)).reshape(marks.shape) - marks
         return running - running[first, :1]
 
     def refine(bit: Array, median: Array) -> Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdimred._numerics.arithmetic import inner
+from jdimred._numerics.arithmetic import inner, term_by_term
 from jdimred._numerics.indexing import sum_by, take
 from jdimred._numerics.neighbours.nearest import joined
 from jdimred._numerics.tuning import current
@@ -48,7 +48,9 @@ def _sizes(n_rows: int, n_components: int) -> tuple[int, ...]:
     """The grids to choose from, up to one that holds the widest map expected of so many rows."""
     span = {1: 60, 2: 20, 3: 10}[n_components] * n_rows**0.25
     sizes = _SIZES[n_components]
-    return sizes[: np.searchsorted(sizes, span / _WIDEST[n_components]) + 1]
+    sizes = sizes[: np.searchsorted(sizes, span / _WIDEST[n_components]) + 1]
+    # Choosing among them would cost a wait each step, and a GPU is quick to transform the largest.
+    return sizes[-1:] if current().avoids_waits else sizes
 
 
 def _splines(field: Field, points: Array) -> tuple[Array, list[Array], list[Array]]:
@@ -88,7 +90,10 @@ def _spectrum(spacing: Array, size: int) -> Array:
     # The half axis of the real transform has been moved to the last place but one.
     factors = [*factors[1:], last[: size + 1], *factors[:1]]
     left = _outer([jnp.asarray(shares[None], dtype), *factors[:-1]])
-    return inner(left, factors[-1]).reshape([len(factor) for factor in factors])
+    product = (
+        term_by_term(left, factors[-1].T) if current().avoids_waits else inner(left, factors[-1])
+    )
+    return product.reshape([len(factor) for factor in factors])
 
 
 def _by_lines(transform: Callable[[Array], Array], grid: Array) -> Array:
@@ -105,6 +110,12 @@ def _by_lines(transform: Callable[[Array], Array], grid: Array) -> Array:
 
 def _convolved(charges: Array, spacing: Array, size: int) -> Array:
     """Axis by axis, each in turn the last, so that no line of padding alone is transformed."""
+    if current().avoids_waits:
+        padded = jnp.fft.rfftn(charges, (2 * size,) * charges.ndim)
+        spectrum = _spectrum(spacing, size)
+        for _ in range(charges.ndim - 1):
+            spectrum = jnp.moveaxis(spectrum, 0, -1)
+        return jnp.fft.irfftn(padded * spectrum)[(slice(size),) * charges.ndim]
     grid = _by_lines(partial(jnp.fft.rfft, n=2 * size), charges[(slice(size),) * charges.ndim])
     for _ in range(charges.ndim - 1):
         grid = _by_lines(partial(jnp.fft.fft, n=2 * size), jnp.moveaxis(grid, -1, 0))
@@ -126,7 +137,7 @@ def of(points: Array, present: Array) -> Field:
     spacing = jnp.maximum(spans / cells[choice], _FINEST)
     empty = Field(jnp.zeros(sizes[-1:] * n_components, points.dtype), corner, spacing)
     nodes, weights, _ = _splines(empty, points)
-    charges = sum_by(nodes, _outer(weights) * present, empty.coefficients.size)
+    charges = sum_by(nodes, _outer(weights) * present, empty.coefficients.size, are_shares=True)
 
     # Under vmap a plain switch would transform every size of grid for every member.
     @jax.custom_batching.sequential_vmap

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdimred._numerics.arithmetic import reciprocal
-from jdimred._numerics.indexing import scrambled, sliced, sum_by, take, written
+from jdimred._numerics.arithmetic import materialize, reciprocal
+from jdimred._numerics.indexing import running_sum, scrambled, sliced, sum_by, take, written
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.stages import map_stage
 from jdimred._numerics.tuning import current
@@ -154,7 +154,7 @@ def join(indices: Array, weights: Array, mutual: Array) -> Graph:
     targets = jnp.where(one_way, indices, n_rows)
     outgoing = jnp.sum(indices >= 0, axis=1, dtype=jnp.int32)
     lengths = -(-(outgoing + sum_by(targets, one_way.astype(jnp.int32), n_rows)) // width)
-    ends = jnp.cumsum(lengths, dtype=jnp.int32)
+    ends = running_sum(lengths)
     starts, nowhere = (ends - lengths) * width, n_segments * width
     forward = jnp.where(indices >= 0, starts[:, None] + jnp.arange(count, dtype=jnp.int32), nowhere)
     backward = (starts + outgoing).at[targets].get(mode="clip") + _arrivals(targets, n_rows)
@@ -167,7 +167,7 @@ def join(indices: Array, weights: Array, mutual: Array) -> Graph:
         return table.reshape(n_segments, width)
 
     rows = jnp.broadcast_to(jnp.arange(n_rows, dtype=jnp.int32)[:, None], indices.shape)
-    passed = jnp.cumsum(sum_by(ends, jnp.ones_like(ends), n_segments), dtype=jnp.int32)
+    passed = running_sum(sum_by(ends, jnp.ones_like(ends), n_segments))
     heads, table = jnp.minimum(passed, n_rows - 1), filled(weights, weights)
     degrees = sum_by(heads, jnp.sum(table, axis=1), n_rows)
     return Graph(heads, filled(indices, rows), table, ends[-1], degrees)
@@ -183,7 +183,7 @@ def by_segment(graph: Graph, values: Array, term: Callable[[Array, Array, Array]
     def block(index: Array | int) -> Array:
         heads, tails, weights = sliced(graph[:3], index * size, size)
         # Fused with a gather, the arithmetic would not be vectorised.
-        here, there = lax.optimization_barrier((take(values, heads), take(values, tails)))
+        here, there = materialize((take(values, heads), take(values, tails)))
         return term(here, there, weights)
 
     if size == len(graph.heads):
@@ -199,7 +199,9 @@ def by_segment(graph: Graph, values: Array, term: Callable[[Array, Array, Array]
 
 def by_row(graph: Graph, values: Array, term: Callable[[Array, Array, Array], Array]) -> Array:
     """`by_segment`, summed over each row's segments."""
-    return sum_by(graph.heads, by_segment(graph, values, term), len(graph.degrees))
+    # An accelerator would add the zeros of all unused segments to one row, one after another.
+    heads = jnp.where(jnp.arange(len(graph.heads)) < graph.used, graph.heads, len(graph.degrees))
+    return sum_by(heads, by_segment(graph, values, term), len(graph.degrees))
 
 
 def draws(graph: Graph, count: int, seed: Array) -> Array:

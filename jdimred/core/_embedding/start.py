@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jdimred._numerics import eigen
 from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt
-from jdimred._numerics.indexing import scrambled, sum_by, take
+from jdimred._numerics.indexing import running_sum, scrambled, sum_by, take
 from jdimred._numerics.neighbours import nearest
 from jdimred._numerics.stages import jit
 from jdimred.core import pca
@@ -88,7 +88,7 @@ def _principal(space: Space, n_components: int) -> Array:
 def _groups(graph: Graph, count: int) -> Array:
     """Each row's nearest of ``count`` seeds along the edges, from 1; or 0 if it reaches none."""
     linked = graph.degrees > 0
-    number = jnp.cumsum(linked, dtype=jnp.int32)
+    number = running_sum(linked)
     share = jnp.minimum(count / jnp.maximum(number[-1], 1).astype(jnp.float32), 1)
     seed, previous = (jnp.ceil(at * share).astype(jnp.int32) for at in (number, number - 1))
     # The length of a path and the seed that it leads to share one integer.

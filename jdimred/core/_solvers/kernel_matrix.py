@@ -8,7 +8,6 @@ from jax.tree_util import Partial
 
 from jdimred._numerics import linalg
 from jdimred._numerics.arithmetic import eps, inner, matmul, squared_lengths
-from jdimred._numerics.indexing import capped
 from jdimred._numerics.models import Status, flag
 from jdimred._numerics.moments import Tile, blank, class_centres, from_sums, full_term
 from jdimred._numerics.stages import jit
@@ -108,7 +107,7 @@ def summarise(
     Landmarks are drawn by weight, but a heavy row only once. ``first`` and ``counts`` are each
     class's first row and total weight.
     """
-    landmarks = table.sample(n_landmarks, key, capped(table.weights, n_landmarks))
+    landmarks = table.sample(n_landmarks, key, once=True)
     basis, own, centres, unit, status = _survey(plan, *landmarks, table.take(first))
     values = Partial(_features, plan.kernel, plan.origin, basis)
     sums = table.sum(Partial(_feature_term, values, centres, unit), width=basis.shape[0])

@@ -7,11 +7,13 @@ of a leader, and the radius is the least that leaves a void around each.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
 from jdimred._numerics.arithmetic import matmul, reciprocal, squared_lengths
+from jdimred._numerics.indexing import take
 from jdimred._numerics.moments import Moments, Tile
 from jdimred._numerics.stages import jit, while_loop
 from jdimred._numerics.table import Table
@@ -27,6 +29,7 @@ _MIN_GROUP = 0.1
 # Groups must hold this much of the average class, or tight classes would overrule diffuse ones.
 _MIN_COVER = 0.6
 _MAX_PASSES = 40
+_FEW_COLUMNS = 8
 
 
 class _Search(NamedTuple):
@@ -49,10 +52,12 @@ def _start(leaders: Array, columns: Moments) -> _Search:
     total = jnp.sum(columns.std(columns.counts[0]) ** 2)
 
     def squares_to_other(shift: Array) -> Array:
-        squares = squared_lengths(leaders - jnp.roll(leaders, shift, axis=0))
+        squares = squared_lengths(
+            leaders - take(leaders, (jnp.arange(_LEADERS) - shift) % _LEADERS)
+        )
         return jnp.where(squares > 0, squares, jnp.inf)
 
-    nearest = jnp.min(lax.map(squares_to_other, 7 * jnp.arange(_COMPARED) + 1), axis=0)
+    nearest = jnp.min(jax.vmap(squares_to_other)(7 * jnp.arange(_COMPARED) + 1), axis=0)
     near = jnp.sort(nearest)[jnp.sum(nearest < jnp.inf) // 4]
     goes_on = near * _DOMINANCE < 4 * total
     return _Search(_level(near * _VOID / 32), total, total + jnp.inf, goes_on, jnp.int32(0))
@@ -97,4 +102,6 @@ def ordinary_variance(table: Table, counts: Array, columns: Moments) -> Array:
         sums = table.sum(Partial(_group_sums, leaders, search.squared_radius, counts))
         return _advance(search, sums, counts)
 
-    return while_loop(lambda search: search.goes_on, widen, _start(leaders, columns)).within
+    # In a few columns some rows are always near each other, and the search is no rare case.
+    usual_trips = 0 if table.n_features > _FEW_COLUMNS else None
+    return while_loop(lambda at: at.goes_on, widen, _start(leaders, columns), usual_trips).within

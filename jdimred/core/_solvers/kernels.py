@@ -9,7 +9,7 @@ from jax import Array, lax
 from jdimred._numerics.arithmetic import eps, inner, reciprocal, safe_sqrt, squared_lengths
 from jdimred._numerics.models import Status, flag, model, static, unless_fatal
 from jdimred._numerics.moments import is_coarse
-from jdimred._numerics.stages import in_any_member, jit
+from jdimred._numerics.stages import in_any_member, jit, rules_out
 from jdimred._numerics.table import ArrayTable, Table, require_square
 from jdimred.core._solvers.kernel_width import ordinary_variance
 from jdimred.core.moments import Moments
@@ -60,8 +60,15 @@ class Kernel:
             own, length, values = row
             return lax.cond(length > FAR, lambda: _rbf_of_differences(own, b), lambda: values)
 
-        far = in_any_member(jnp.any(lengths[0] > FAR) & jnp.any(lengths[1] > FAR / 2))
-        return lax.cond(far, lambda: lax.map(mended, (a, lengths[0], by_products())), by_products)
+        def with_far_rows() -> Array:
+            return lax.map(mended, (a, lengths[0], by_products()))
+
+        far = jnp.any(lengths[0] > FAR) & jnp.any(lengths[1] > FAR / 2)
+        return (
+            by_products()
+            if rules_out(far)
+            else lax.cond(in_any_member(far), with_far_rows, by_products)
+        )
 
     def of_products(self, products: Array, *lengths: Array) -> Array:
         """A named kernel, from the products of two tables' rows and their squared lengths."""

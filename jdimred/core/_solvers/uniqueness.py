@@ -6,6 +6,7 @@ References: Joreskog, Psychometrika 32 (1967); Jennrich and Robinson, Psychometr
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,8 +16,11 @@ from jax.tree_util import Partial
 from jdimred._numerics import arithmetic, descent, eigen, linalg
 from jdimred._numerics.arithmetic import eps, gram, inner, matmul, reciprocal, safe_sqrt
 from jdimred._numerics.eigen import Eigenpairs
+from jdimred._numerics.indexing import noise
 from jdimred._numerics.krylov import krylov_block_size, krylov_eigenpairs
 from jdimred._numerics.linalg import conjugate_gradients
+from jdimred._numerics.stages import cond_if_any
+from jdimred._numerics.tuning import current
 from jdimred.core._solvers.within_class import times
 
 MIN_UNIQUENESS = 0.005
@@ -66,8 +70,29 @@ class Profile(NamedTuple):
         return (psi**-0.5, 0 * psi) if self.likelihood else (jnp.ones_like(psi), 1 - psi)
 
     def differentiable(self, psi: Array, pairs: Eigenpairs) -> Eigenpairs:
-        operator = Partial(_scaled_times, self.correlations, *self._scaling(psi))
-        return eigen.differentiable(operator, pairs)
+        return eigen.differentiable(self._operator(psi), pairs)
+
+    @property
+    def _tracks_subspace(self) -> bool:
+        """Whether each step first tries one fixed round from the last step's subspace."""
+        has_room = min(self.correlations.shape) >= 4 * eigen.block_size(self.n_factors)
+        return current().avoids_waits and has_room and not self.is_small
+
+    def _operator(self, psi: Array) -> Partial:
+        return Partial(_scaled_times, self.correlations, *self._scaling(psi))
+
+    def first_guess(self) -> tuple[Array, Eigenpairs]:
+        """The first position, and what is known of its eigenpairs."""
+        position = self.start()
+        if not self._tracks_subspace:
+            nothing = jnp.zeros((self.n_factors, self.size), position.dtype)
+            return position, Eigenpairs(nothing[:, 0], nothing)
+        psi, shape = jnp.exp(position), (eigen.block_size(self.n_factors), self.size)
+        start = noise(shape, psi.dtype), jnp.asarray(self.size, psi.dtype)
+        rough = Eigenpairs(*eigen.rough_subspace(self._operator(psi), *start)[:2])
+        # What these loadings leave is as good as a first step, and costs no round.
+        left = 1 - jnp.sum(self.loadings(psi, rough) ** 2, axis=1)
+        return _within_bounds(jnp.log(jnp.maximum(left, psi / 8))), rough
 
     def spectrum(self, psi: Array, guess: Array) -> Eigenpairs:
         """All eigenpairs if there are few columns, and otherwise the leading ones."""
@@ -78,9 +103,10 @@ class Profile(NamedTuple):
             scaled = self.correlations * norm
             values, left = eigen.leading_eigenpairs(gram(scaled), self.n_factors)
             return Eigenpairs(values, matmul(left * reciprocal(safe_sqrt(values))[:, None], scaled))
-        operator = Partial(_scaled_times, self.correlations, norm, lift)
         guess = jnp.pad(guess, ((0, krylov_block_size(self.n_factors) - self.n_factors), (0, 0)))
-        return krylov_eigenpairs(operator, guess, self.n_factors, eps(psi.dtype) ** 0.6)[0]
+        return krylov_eigenpairs(self._operator(psi), guess, self.n_factors, eps(psi.dtype) ** 0.6)[
+            0
+        ]
 
     def loadings(self, psi: Array, pairs: Eigenpairs) -> Array:
         values, vectors = pairs.first(self.n_factors)
@@ -103,8 +129,8 @@ class Profile(NamedTuple):
             gradient = psi * (psi - 1 + common)
         # A Krylov search rounds its values more than LAPACK does.
         rounding = (16 if self.is_small else 64) * eps(psi.dtype)
-        noise = rounding * (jnp.abs(whole) + jnp.sum(explained) + self.size)
-        return whole - jnp.sum(explained), noise, gradient
+        error = rounding * (jnp.abs(whole) + jnp.sum(explained) + self.size)
+        return whole - jnp.sum(explained), error, gradient
 
     def newton_step(self, psi: Array, pairs: Eigenpairs, gradient: Array, free: Array) -> Array:
         """Newton's step where the Hessian is positive definite, and otherwise Fisher scoring's."""
@@ -134,7 +160,9 @@ class Profile(NamedTuple):
         newton, scoring = solved(hessian, eps(psi.dtype) ** 0.5), solved(fisher, 1e-3)
         return jnp.where(jnp.isfinite(newton[0]), newton, scoring)
 
-    def scoring_step(self, psi: Array, pairs: Eigenpairs, gradient: Array, free: Array) -> Array:
+    def scoring_step(
+        self, psi: Array, pairs: Eigenpairs, gradient: Array, free: Array, solve: Any
+    ) -> Array:
         """Fisher scoring, with the information ``(I - V'V)^2``, elementwise, as an operator."""
         vectors = pairs.vectors * (pairs.values > 1)[:, None]
         leverage = jnp.sum(vectors**2, axis=0)
@@ -147,14 +175,38 @@ class Profile(NamedTuple):
             return ((1 - 2 * leverage) * row + overlap) * norm + damping
 
         chain = norm if self.likelihood else norm / psi
-        return conjugate_gradients(information, (gradient * chain)[None])[0] * chain
+        return solve(information, (gradient * chain)[None])[0] * chain
 
     def evaluate(self, position: Array, previous: Eigenpairs) -> descent.Point:
+        psi, count = jnp.exp(position), self.n_factors
+
+        def exactly(guess: Array) -> descent.Point:
+            return self._point(position, self.spectrum(psi, guess), conjugate_gradients)
+
+        if not self._tracks_subspace:
+            return exactly(previous.vectors)
+        operator = self._operator(psi)
+        images = operator(previous.vectors)
+        start = eigen.Subspace(jnp.sum(images * previous.vectors, axis=1), previous.vectors, images)
+        found = eigen.refined(operator, start, count)
+        doubts = [found.falls_short(count, eps(psi.dtype) ** 0.6)]
+
+        def roughly(information: Any, targets: Array) -> Array:
+            step, is_short = linalg.rough_solution(information, targets)
+            doubts.append(is_short)
+            return step
+
+        block = Eigenpairs(*found[:2])
+        point = self._point(position, block.first(count), roughly)
+        point = cond_if_any(jnp.stack(doubts).any(), lambda: exactly(block.vectors[:count]), point)
+        whole = (jnp.concatenate([a, b[count:]]) for a, b in zip(point.extra, block, strict=True))
+        return point._replace(extra=Eigenpairs(*whole))
+
+    def _point(self, position: Array, pairs: Eigenpairs, solve: Any) -> descent.Point:
         psi = jnp.exp(position)
-        pairs = self.spectrum(psi, previous.vectors)
-        value, noise, gradient = self.misfit(psi, pairs)
+        value, rounding, gradient = self.misfit(psi, pairs)
         free = ((position > _LOWER_BOUND) | (gradient < 0)) & ((position < 0) | (gradient > 0))
-        rule = self.newton_step if self.is_small else self.scoring_step
+        rule = self.newton_step if self.is_small else partial(self.scoring_step, solve=solve)
         step = rule(psi, pairs, gradient, free)
         step = step / jnp.maximum(jnp.max(jnp.abs(step)) / _LONGEST_STEP, 1)
         distance = jnp.max(jnp.abs(jnp.exp(_within_bounds(position - step)) - psi))
@@ -163,7 +215,7 @@ class Profile(NamedTuple):
         settled = jnp.all(jnp.abs(gradient * free) * psi <= flat)
         distance = jnp.where(settled, 0, distance)
         leading = pairs.first(self.n_factors)
-        return descent.Point(value, gradient * free, step, distance, noise, leading)
+        return descent.Point(value, gradient * free, step, distance, rounding, leading)
 
     def start(self) -> Array:
         """R's start, which needs the inverse and so is kept for few columns."""
@@ -186,12 +238,12 @@ def solve(profile: Profile, optimizer: Any, tol: Any, max_iter: int | None) -> S
     default = max(eps(dtype) ** 0.6, 0 if optimizer is None else 1e-6)
     tolerance = lax.stop_gradient(jnp.asarray(default if tol is None else tol, dtype))
     fixed = profile._replace(correlations=lax.stop_gradient(profile.correlations))
-    nothing = jnp.zeros((profile.n_factors, profile.size), dtype)
+
     max_iter = max_iter or (300 if optimizer is None else 10_000)
     rule = descent.guarded_steps() if optimizer is None else optimizer
-    problem = (fixed.evaluate, _within_bounds, fixed.start(), Eigenpairs(nothing[:, 0], nothing))
+    problem = (fixed.evaluate, _within_bounds, *fixed.first_guess())
     position, point, n_iter = descent.descend(*problem, rule, tolerance, max_iter)
-    heywood = position <= _LOWER_BOUND
+    heywood, pairs = position <= _LOWER_BOUND, point.extra.first(profile.n_factors)
 
     def gradient(correlations: Array, pairs: Eigenpairs, found: Array, trial: Array) -> Array:
         """Zero at the solution. A uniqueness at a bound is held there."""
@@ -201,9 +253,9 @@ def solve(profile: Profile, optimizer: Any, tol: Any, max_iter: int | None) -> S
         slope = moved.misfit(psi, moved.differentiable(psi, pairs))[2]
         return jnp.where(free, slope, trial - found)
 
-    stationarity = Partial(gradient, profile.correlations, point.extra, position)
+    stationarity = Partial(gradient, profile.correlations, pairs, position)
     position = descent.differentiable(stationarity, position)
     psi = jnp.where(heywood, MIN_UNIQUENESS, jnp.exp(position))
-    loadings = profile.loadings(psi, profile.differentiable(psi, point.extra))
-    tied = eigen.tie_flag(jnp.where(point.extra.values > 1, point.extra.values, 0))
+    loadings = profile.loadings(psi, profile.differentiable(psi, pairs))
+    tied = eigen.tie_flag(jnp.where(pairs.values > 1, pairs.values, 0))
     return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance, tied)

@@ -19,7 +19,8 @@ from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sq
 from jdimred._numerics.indexing import noise
 from jdimred._numerics.linalg import conjugate_gradients
 from jdimred._numerics.models import Status, flag
-from jdimred._numerics.stages import cond_if_any
+from jdimred._numerics.stages import cond_if_any, rules_out
+from jdimred._numerics.tuning import current
 from jdimred.core._solvers.discriminant import Classes
 
 ROWS_PER_COLUMN = 3
@@ -85,13 +86,25 @@ def _estimate(sum_of_squares: Array, n_active: Array, divisor: Array) -> Array:
     return jnp.where((n_active > 1) & (below > above), above * reciprocal(below), 1)
 
 
-def _shrinkage(rule: Rule, classes: Classes, active: Array, squares: Callable[[], Array]) -> Array:
+def _shrinkage(
+    rule: Rule,
+    classes: Classes,
+    active: Array,
+    squares: Callable[[], Array],
+    is_cheap: bool = False,
+) -> Array:
     """The amount that ``rule`` asks for. ``squares()`` is ``|R|^2``."""
     size = jnp.sum(active, dtype=classes.counts.dtype)
     if rule.shrinkage is not None:
         return jnp.asarray(rule.shrinkage, size.dtype)
+
+    def estimated() -> Array:
+        return _estimate(squares(), size, classes.divisor)
+
     needed = rule.always_shrink | (jnp.sum(classes.counts) < ROWS_PER_COLUMN * size)
-    return cond_if_any(needed, lambda: _estimate(squares(), size, classes.divisor), 0 * size)
+    return (
+        jnp.where(needed, estimated(), 0) if is_cheap else cond_if_any(needed, estimated, 0 * size)
+    )
 
 
 def leans_on_dependence(found: linalg.Semidefinite) -> Array:
@@ -171,7 +184,7 @@ def solve(
     within = within * active if wide else within * active * active[:, None]
     square = arithmetic.gram(within) if wide else within
     n_active, least = jnp.sum(active, dtype=dtype), eps(dtype) ** 0.5
-    amount = _shrinkage(rule, classes, active, lambda: jnp.sum(square**2))
+    amount = _shrinkage(rule, classes, active, lambda: jnp.sum(square**2), current().avoids_waits)
     # With fewer degrees of freedom than columns, some direction separates any labelling.
     # Classical LDA ignores such directions. With enough rows they are real, and dominate.
     underdetermined = (amount == 0) & (divisor < n_active)
@@ -193,11 +206,13 @@ def solve(
         system = with_diagonal((1 - safe) * square, (1 - safe) * jnp.diagonal(square) + safe)
         dual = linalg.solve_symmetrised(system, inner(rows, within))
         usual = (rows - (1 - safe) * matmul(dual, within)) / safe, jnp.bool_(False)
-        (solved, doubtful), ridge = cond_if_any(amount < least, spectral, usual), 0 * n_active
+        is_usual = rule.shrinkage is None and rules_out(amount < least)
+        solved, doubtful = usual if is_usual else cond_if_any(amount < least, spectral, usual)
+        ridge = 0 * n_active
     else:
         found = linalg.solve_semidefinite((1 - amount) * square, rows, purify=True)
         solved, doubtful, ridge = found.rows, leans_on_dependence(found), 2 * found.ridge
-        if rule.shrinkage is not None:
+        if rule.shrinkage is not None and not rules_out(underdetermined):
             solved, doubtful = cond_if_any(underdetermined, spectral, (solved, doubtful))
     status = flag(doubtful, Status.UNRESOLVED)
     return Solution(jnp.where(active, solved, rows), amount, ridge, status)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdimred._numerics.arithmetic import power_of_two
+from jdimred._numerics.indexing import running_sum
 from jdimred._numerics.models import Status, flag, unless_fatal
 from jdimred._numerics.moments import class_counts
 from jdimred._numerics.stages import jit
@@ -78,7 +79,7 @@ def _edges(values: Array, count: Array) -> Array:
     """
     lower, upper, place = values[:-1], values[1:], indices(len(values) - 1) + 1
     boundary = (lower < upper) & (place < count)
-    distinct = jnp.cumsum(boundary, dtype=jnp.int32)
+    distinct = running_sum(boundary)
     ranks = ((place, count - 1), (distinct, distinct[-1]))
     shares = [(rank.astype(jnp.float32) - 0.5) / top for rank, top in ranks]
     blend = shares[0] / 2 + jnp.arccos(1 - 2 * shares[1]) / (2 * jnp.pi)
@@ -86,7 +87,7 @@ def _edges(values: Array, count: Array) -> Array:
     reached = lax.cummax(jnp.where(boundary, level, 0))
     starts = reached > jnp.pad(reached[:-1], (1, 0))
     middle = lower / 2 + upper / 2
-    at = jnp.where(starts, jnp.cumsum(starts, dtype=jnp.int32) - 1, NOWHERE)
+    at = jnp.where(starts, running_sum(starts) - 1, NOWHERE)
     edges = jnp.full(N_BINS - 1, jnp.inf, values.dtype)
     return edges.at[at].set(jnp.where(middle > lower, middle, upper), **DROPPED)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics.indexing import sliced, written
+from jdimred._numerics.indexing import added_at, running_sum, sliced, written
 from jdimred._numerics.tuning import current
 from jdimred.core.forest import _lists, _splits
 from jdimred.core.forest._bins import MAX_DRAWS, Binned, cells
@@ -82,7 +82,7 @@ def _planted(table: Binned, seeds: Array, times: Array, width: int, spare: Any) 
     tree, sizes = indices(n_trees), jnp.sum(times > 0, axis=1, dtype=jnp.int32)
     drawn, n_draws = _lists.where_true(times.ravel() > 0, spare[1])
     bounds = (jnp.full(n_trees, end(table.target)) for end in (jnp.min, jnp.max))
-    starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
+    starts = running_sum(sizes) - sizes
     roots = Nodes(tree, tree, seeds, starts, sizes, 0 * tree, 0 * tree, *bounds)
     values = jnp.zeros((2 * most, width), jnp.float32)
     return _Growth(
@@ -168,9 +168,9 @@ def _split(
     is_open = is_mixed & (depth < limits.max_depth) & (tried < n_features)
     is_open &= int_weights >= 2 * limits.min_weight
     kept = jnp.where(is_open, size, 0)
-    n_nodes = state.n_nodes + 2 * jnp.cumsum(splits.found, dtype=jnp.int32)
-    nodes_end = state.nodes_end + jnp.cumsum(is_open, dtype=jnp.int32)
-    draws_end = state.draws_end + jnp.cumsum(kept, dtype=jnp.int32)
+    n_nodes = state.n_nodes + 2 * running_sum(splits.found)
+    nodes_end = state.nodes_end + running_sum(is_open)
+    draws_end = state.draws_end + running_sum(kept)
     number = jnp.where(found, n_nodes.repeat(2) - 2 + side, parent.number)
     seed = jnp.where(found, mixed(parent.seed, side), parent.seed)
     children = Nodes(number, parent.tree, seed, draws_end - kept, size, depth, tried, low, high)
@@ -188,7 +188,7 @@ def _split(
     column = nodes.tree * n_features + (splits.rule >> 8)
     return _Growth(
         trees=Trees(rule, left, put(trees.value, number, value, size > 0)),
-        gains=state.gains.at[column].add(splits.gain, **_lists.UNCHECKED),
+        gains=added_at(state.gains, column, splits.gain),
         nodes=put(state.nodes, nodes_end - 1, children, is_open),
         draws=group.fold(move, state.draws),
         lefts=lefts,

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdimred._numerics import indexing
-from jdimred._numerics.indexing import sliced, written
+from jdimred._numerics.indexing import running_sum, sliced, written
 from jdimred._numerics.tuning import current
 
 Tree = TypeVar("Tree")
@@ -67,7 +67,7 @@ def copied(source: Tree, length: Array, buffers: Tree, size: int) -> Tree:
 def running_count(flags: Array) -> Array:
     """The cumulative sum of booleans."""
     if not current().is_sequential or len(flags) % _WORD:
-        return jnp.cumsum(flags, dtype=jnp.int32)
+        return running_sum(flags)
     # Counting the bits of packed words takes a third of the time of XLA's cumulative sum.
     bit = jnp.arange(_WORD, dtype=jnp.uint32)
     words = jnp.sum(flags.reshape(-1, _WORD).astype(jnp.uint32) << bit, axis=1, dtype=jnp.uint32)

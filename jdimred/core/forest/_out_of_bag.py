@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdimred._numerics.indexing import sliced, written
+from jdimred._numerics.indexing import added_at, running_sum, sliced, sum_by, written
 from jdimred._numerics.tuning import current
 from jdimred.core.forest import _lists
 from jdimred.core.forest._bins import Binned, cells
 from jdimred.core.forest._grow import Trees, goes_right
-from jdimred.core.forest._lists import UNCHECKED, appended, below, indices, mixed, put, take
+from jdimred.core.forest._lists import appended, below, indices, mixed, put, take
 from jdimred.core.forest._splits import NEVER
 
 _STEPS_AT_ONCE = 8
@@ -58,13 +58,13 @@ def pair(table: Binned, seeds: Array, left_out: Array, spare: int) -> tuple[Tria
     pairs, n_trials = _lists.where_true(left_out.ravel(), spare)
     tree, row = pairs // n_rows, pairs % n_rows
     counts = jnp.sum(left_out, axis=1, dtype=jnp.int32)
-    starts = jnp.cumsum(counts, dtype=jnp.int32) - counts
+    starts = running_sum(counts) - counts
     drawn = below(mixed(take(mixed(seeds, 5), tree), row), take(counts, tree))
     donor = take(row, take(starts, tree) + drawn)
     # Weighing a pair by both rows is as good as drawing the donor by weight.
     weight = take(table.int_weights, row).astype(jnp.float32) * take(table.int_weights, donor)
     weight = jnp.where(indices(len(pairs)) < n_trials, weight, 0)
-    totals = jnp.zeros(n_trees, jnp.float32).at[tree].add(weight, **UNCHECKED)
+    totals = sum_by(tree, weight, n_trees)
     return Trials(tree, row, donor, jnp.where(weight > 0, weight / take(totals, tree), 0)), n_trials
 
 
@@ -108,7 +108,7 @@ def measure(
         in_list, done = start + indices(size) < walk.n_detours, take(trees.rule, node) == NEVER
         rise = take(trials.weight, trial) * (loss(node, row) - loss(take(walk.leaves, trial), row))
         at = take(trials.tree, trial) * n_features + (cell >> 8)
-        rises = walk.rises.at[at].add(jnp.where(in_list & done, rise, 0), **UNCHECKED)
+        rises = added_at(walk.rises, at, jnp.where(in_list & done, rise, 0))
         rest = appended(walk.detours, start, in_list & ~done, jnp.stack([trial, cell, node], 1))
         return last(_Walk(walk.leaves, *rest, rises))
 

@@ -157,7 +157,8 @@ def split(table: ArrayTable, folds: ArrayLike, n_folds: int) -> tuple[ArrayTable
         raise ValueError(f"folds must have shape ({table.n_rows},), got {jnp.shape(folds)}.")
     held = jnp.asarray(folds) == jnp.arange(n_folds)[:, None]
     parts = (jnp.where(held, 0, table.weights), jnp.where(held, table.weights, 0))
-    return replace(table, weights=parts[0]), replace(table, weights=parts[1])
+    train, test = (replace(table, weights=part, is_unweighted=False) for part in parts)
+    return train, test
 
 
 BY_FOLD = ArrayTable(None, 0, None)  # type: ignore[arg-type]

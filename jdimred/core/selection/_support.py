@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdimred._numerics.arithmetic import eps
+from jdimred._numerics.indexing import running_sum
 from jdimred._numerics.models import is_fatal, model, nan_if_fatal, static
 from jdimred._numerics.stages import jit
 from jdimred._numerics.table import as_rows
@@ -102,7 +103,7 @@ def settle(
     moved = needs.at[jnp.where(order < 0, size, order)]
     needs = moved.set(steps + 1 if forward else size - steps, mode="drop")
     visited = jnp.zeros(size + 2, jnp.int32).at[sizes + 1].set((sizes >= count).astype(jnp.int32))
-    ranking = 1 + jnp.cumsum(visited, dtype=jnp.int32)[needs]
+    ranking = 1 + running_sum(visited)[needs]
     support = (ranking == 1) & ~is_fatal(status)
     return nan_if_fatal(SearchModel(scores, stds, sizes, order, ranking, support, status, width))
 

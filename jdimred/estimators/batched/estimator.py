@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
-from jdimred._runtime import batches
+from jdimred._runtime import batches, executor
 from jdimred._runtime.batches import Batch
 from jdimred._runtime.executor import Group
 from jdimred._tables import placement
@@ -56,7 +56,8 @@ class BatchFit(BaseEstimator):
     def _fit(self, template: Estimator, members: Members, ys: Any, sample_weight: Any) -> Self:
         columns = self._common_columns(members)
         batch, schema = reading.read_batch(members, ys, sample_weight, template, columns)
-        groups, cautions = grouped.fit_groups(template, members, batch, schema)
+        with executor.on_device_of(members.xs):  # type: ignore[arg-type]
+            groups, cautions = grouped.fit_groups(template, members, batch, schema)
         if members.device is None and isinstance(members.xs, jax.Array):
             groups = placement.to_host(groups)
         self.__dict__.pop("_stream", None)

@@ -18,6 +18,7 @@ from jdimred._numerics.models import FATAL, Status
 from jdimred._numerics.table import ArrayTable, Table
 from jdimred._numerics.tuning import current
 from jdimred._runtime import executor, programs
+from jdimred._runtime.batches import take
 from jdimred._runtime.driver import in_stages
 from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import Need, require_memory
@@ -125,7 +126,7 @@ class Task:
     def pooled_squares(self) -> float:
         """Each fold's even share of the target's squares, so that R² averages to that of all."""
         assert self.pool is not None
-        _, y, weights = self._part(self.problem.x[:, :0], self.pool.held_out)
+        _, y, weights = self._part(self.problem.codes, self.pool.held_out)
         squares = (y - np.average(y, weights=weights)) ** 2
         return float(np.sum(squares * (1 if weights is None else weights))) / len(self.pool)
 
@@ -148,7 +149,7 @@ class Task:
     def scores(self, outcomes: Sequence[Any]) -> np.ndarray:
         """The score of each fold, from what `refit` or the updates gave for it."""
         if self.pool is not None and isinstance(outcomes[0], dict):
-            given = self._part(self.problem.x, self.pool.held_out)
+            given = self._part(self.problem.table, self.pool.held_out)
             outputs, classes = scorers.joined([*outcomes]), self.problem.classes
             outcomes = [scorers.score(self.scoring, outputs, *given, classes)] * len(outcomes)
         if np.isnan(outcomes).any():
@@ -198,7 +199,7 @@ class Wrapper(SupervisedSelector):
         return super()._wanted_target()
 
     def _task(self, data: Dataset, schema: Schema, groups: Any) -> Task:
-        x, estimator = np.asarray(data.x), self.estimator
+        x, estimator = data.x, self.estimator
         classes, names = schema.classes, schema.names
         if estimator is None:
             estimator = _LeastSquares() if classes is None else LinearDiscriminantAnalysis()
@@ -241,15 +242,20 @@ class Placed:
 
     def __init__(self, task: Task, columns: np.ndarray, dtype: np.dtype = FLOAT64) -> None:
         problem, x = task.problem, task.problem.x
-        x = x if len(columns) == x.shape[1] else x[:, columns]
+        x = x if len(columns) == x.shape[1] else take(x, (slice(None), columns))
         self.task, self.dtype = task, dtype if current().has_float64 else FLOAT32
         is_small, width = x.size <= _SMALL_CELLS, x.shape[1] + (not problem.n_classes)
         if is_small or not problem.n_classes:
             # Constant columns change nothing, and save compiling for every width.
             width = placement.round_up(max(width, 16)) if is_small else width
-            x = placement.padded(x, (len(x), width), dtype)
+            x = placement.extended(x, (len(x), width), dtype)
         if not problem.n_classes:
-            x[:, -1] = centred_target(Dataset(x, problem.y, problem.weights))
+            self.target = centred_target(Dataset(x, problem.y, problem.weights)).astype(dtype)
+            if isinstance(x, jax.Array):
+                with placement.precision(dtype):
+                    x = x.at[:, -1].set(self.target)
+            else:
+                x[:, -1] = self.target
         if executor.must_narrow(placement.result_dtype(x)):
             x = executor.narrowed(x, executor.centre(Dataset(x, None, problem.weights), True))
         self.x = x
@@ -274,7 +280,7 @@ class Placed:
         return threads.each(lambda fold: jax.block_until_ready(work(fold)), count, workers)
 
     def _rows(self, x: np.ndarray, chosen: Any, room: int) -> Table:
-        in_windows = self.x.size > LARGE_CELLS and is_large(x)
+        in_windows = self.x.size > LARGE_CELLS and isinstance(x, np.ndarray) and is_large(x)
         steps = 1 if room * x.shape[1] <= 2 * _SMALL_CELLS else 4
         # Leaving one out makes as many copies as there are rows, so those are not padded.
         size = placement.round_up(max(room, 256), steps) if room > 1 else 1
@@ -283,11 +289,13 @@ class Placed:
         weights = lengthened(self.task.problem.weights[chosen], size, self.dtype)
         if in_windows:
             return (executor.table_for(x) or HostTable)(x, labels, weights)
-        return jax.device_put(ArrayTable(placement.padded(x, (size, x.shape[1])), weights, labels))  # type: ignore[arg-type]
+        return jax.device_put(
+            ArrayTable(placement.extended(x, (size, x.shape[1])), weights, labels)
+        )
 
     def copy_of(self, chosen: np.ndarray, room: int) -> Table:
         """These rows alone, in a shape that any ``room`` rows share."""
-        return self._rows(self.x[chosen], chosen, room)
+        return self._rows(take(self.x, chosen), chosen, room)
 
     @cached_property
     def _whole(self) -> Table:
@@ -331,7 +339,7 @@ class Placed:
         total = weights.sum()
         if not posed.is_numeric:
             return lambda totals: np.asarray(totals, FLOAT64) / total
-        y = self.x[test, -1].astype(FLOAT64) - self.x[test[0], -1]
+        y = self.target[test].astype(FLOAT64) - self.target[test[0]]
         scale = float(np.asarray(posed.scale)[-1])
         squares = weights @ ((y - weights @ y / total) * scale) ** 2
         if self.task.pool is not None:

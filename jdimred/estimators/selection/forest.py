@@ -142,17 +142,16 @@ class ForestSelector(SupervisedSelector):
         else:
             named = (None, *embedded.AVERAGES)
             threshold = inputs.choice("threshold, if not a number,", self.threshold, named)
-        with executor.on_device_of(data.x):
-            table = _binned(data, n_classes)
-            self._require_usable(int(table.status), data, schema.names)
-            # Unoptimised, the loops run three times slower, which only a few trees can afford.
-            draws, key = len(table.bins) * n_trees, inputs.key(self.random_state)
-            opt_level = current().opt_level(max(draws // 4, min(draws, 1 << 16)))
-            choice = {"n_features_to_select": count, "threshold": threshold}
-            with placement.precision(FLOAT32), in_stages(opt_level):
-                found = forest.grow_trees(table, key, limits, n_trees, **settings)[1]  # type: ignore[arg-type]
-                choose = partial(programs.call, embedded.choose, settings=choice, opt_level=0)
-                model = choose(*found, table.status)
+        table = _binned(data, n_classes)
+        self._require_usable(int(table.status), data, schema.names)
+        # Unoptimised, the loops run three times slower, which only a few trees can afford.
+        draws, key = len(table.bins) * n_trees, inputs.key(self.random_state)
+        opt_level = current().opt_level(max(draws // 4, min(draws, 1 << 16)))
+        choice = {"n_features_to_select": count, "threshold": threshold}
+        with placement.precision(FLOAT32), in_stages(opt_level):
+            found = forest.grow_trees(table, key, limits, n_trees, **settings)[1]  # type: ignore[arg-type]
+            choose = partial(programs.call, embedded.choose, settings=choice, opt_level=0)
+            model = choose(*found, table.status)
         model = placement.to_host(model)
         if not model.support.any():
             raise ValueError(

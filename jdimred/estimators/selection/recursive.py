@@ -10,9 +10,11 @@ from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from jdimred._runtime.batches import take
 from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import Method
 from jdimred._runtime.progress import tracked
+from jdimred._tables import placement
 from jdimred.core.selection import recursive
 from jdimred.estimators import _inputs as inputs
 from jdimred.estimators._base import Fitted, Schema, estimator
@@ -62,9 +64,9 @@ def _as_seen(task: Task, train: np.ndarray) -> np.ndarray:
     # A pipeline prepares its own columns, and a model of counts or of zeros has no units.
     as_given = isinstance(model, Pipeline) or get_tags(model).input_tags.positive_only
     if as_given or hasattr(model, "binarize"):
-        return problem.x
-    scaler = StandardScaler().fit(problem.x[train], sample_weight=problem.weights[train])
-    return (problem.x - scaler.mean_ * getattr(model, "fit_intercept", True)) / scaler.scale_
+        return problem.table
+    scaler = StandardScaler().fit(problem.table[train], sample_weight=problem.weights[train])
+    return (problem.table - scaler.mean_ * getattr(model, "fit_intercept", True)) / scaler.scale_
 
 
 def _eliminate(task: Task, train: Any, test: Any, count: int, step: int, getter: Any) -> Path:
@@ -200,7 +202,7 @@ class RFE(Wrapper):
         super().fit(X, y, sample_weight, groups)
         self.__dict__.pop("estimator_", None)
         if self.estimator is not None:
-            x = np.asarray(inputs.table(X))[:, self.get_support()]
+            x = placement.to_numpy(take(inputs.table(X), (slice(None), self.get_support(True))))
             weights = inputs.weights(sample_weight, x.shape[:1])
             present = slice(None) if weights is None else weights != 0
             y, weights = (v if v is None else np.asarray(v).ravel()[present] for v in (y, weights))

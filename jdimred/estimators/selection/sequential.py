@@ -101,7 +101,7 @@ class _Folded:
 
 
 def _refitted(task: Task, folds: Folds, subset: np.ndarray) -> np.ndarray:
-    x = task.problem.x[:, subset]
+    x = task.problem.table[:, subset]
     return task.scores([task.refit(x, folds.train(i), folds.test(i))[1] for i in range(len(folds))])
 
 
