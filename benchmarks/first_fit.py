@@ -1,43 +1,121 @@
-"""Seconds for the first fit after import, each in a fresh process.
+"""Seconds after import: the first call ever, the first in a later process, and a warm one.
 
-The questionnaire is synthetic, with the shape of the complete rows of R's bfi.
+    python -m benchmarks.first_fit [PATTERN]
+
+Each case runs in two fresh processes, which share a cache folder that starts empty.
 """
 
+import json
+import os
+import re
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 
-_FITS = {
-    "PCA of iris": ("PCA", {}),
-    "LDA of iris": ("LDA", {}),
-    "GDA of iris": ("GDA", {}),
-    "5 factors of 2436 x 25": ("FactorAnalysis", {"n_components": 5}),
-    "5 factors of 2436 x 25, oblimin": (
-        "FactorAnalysis",
-        {"n_components": 5, "rotation": "oblimin"},
-    ),
+import numpy as np
+
+
+def table(n_rows, n_features, n_classes=3, seed=0, dtype=np.float64):
+    rng = np.random.default_rng(seed)
+    y, rank = rng.permutation(n_rows) % n_classes, min(n_features, 12)
+    scores = rng.standard_normal((n_rows, rank), dtype) + rng.standard_normal((n_classes, rank))[y]
+    x = scores.astype(dtype) @ rng.standard_normal((rank, n_features), dtype)
+    return x + 2 * rng.standard_normal(x.shape, dtype), y
+
+
+def fitting(name, shape, *arguments, dtype=np.float64, **settings):
+    import jdimred
+
+    (x, y), kind = table(*shape, dtype=dtype), getattr(jdimred, name)
+    if name in ("TSNE", "UMAP"):
+        return lambda: kind().fit_transform(x)
+    return lambda: kind(*arguments, **settings).fit(x, y).transform(x)
+
+
+def experiment(name, *arguments):
+    import jdimred
+
+    return partial(getattr(jdimred, name), jdimred.LDA(), *table(600, 20), *arguments)
+
+
+def batch():
+    from jdimred import PCA, Batched
+
+    xs = table(300_000, 40, dtype=np.float32)[0].reshape(1000, 300, 40)
+    return lambda: Batched(PCA(5)).fit_transform(xs)
+
+
+def study(peer=False):
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+    from sklearn.model_selection import cross_val_score
+
+    from jdimred import LDA, cross_validate
+
+    sizes = np.random.default_rng(0).integers((100, 4, 2), (3001, 101, 11), (200, 3))
+    tables = [table(*size, seed) for seed, size in enumerate(sizes.tolist())]
+    if peer:
+        return lambda: [cross_val_score(LinearDiscriminantAnalysis(), *own) for own in tables]
+    return lambda: [cross_validate(LDA(), *own) for own in tables]
+
+
+def grid(shape):
+    from jdimred import PCA
+
+    x = table(*shape)[0]
+    return lambda: [PCA(count).fit_transform(x) for count in range(1, 41)]
+
+
+_LARGE, _MAP = (20_000, 1934), (20_000, 50, 10)
+CASES = {
+    "PCA 569 x 30": partial(fitting, "PCA", (569, 30), 2),
+    "PCA 20,000 x 1934": partial(fitting, "PCA", _LARGE, 10, dtype=np.float32),
+    "LDA 569 x 30": partial(fitting, "LDA", (569, 30)),
+    "LDA 10,000 x 200": partial(fitting, "LDA", (10_000, 200)),
+    "LDA 20,000 x 1934": partial(fitting, "LDA", _LARGE, dtype=np.float32),
+    "GDA 3000 x 30": partial(fitting, "GDA", (3000, 30)),
+    "Factors 2436 x 25": partial(fitting, "FactorAnalysis", (2436, 25), 5),
+    "SelectKBest 2000 x 50": partial(fitting, "SelectKBest", (2000, 50)),
+    "Forward selection 2000 x 50": partial(fitting, "SequentialFeatureSelector", (2000, 50)),
+    "Forest selection 2000 x 50": partial(fitting, "ForestSelector", (2000, 50)),
+    "99 permutations 600 x 20": partial(experiment, "permutation_test", 99),
+    "Bootstrap 600 x 20": partial(experiment, "bootstrap"),
+    "1000 PCAs of 300 x 40": batch,
+    "t-SNE 20,000 x 50": partial(fitting, "TSNE", _MAP, dtype=np.float32),
+    "UMAP 20,000 x 50": partial(fitting, "UMAP", _MAP, dtype=np.float32),
+    "5-fold LDA of 200 tables": study,
+    "The same in scikit-learn": partial(study, peer=True),
+    "PCA(1) to PCA(40) of 1797 x 64": partial(grid, (1797, 64)),
+    "PCA(1) to PCA(40) of 5000 x 350": partial(grid, (5000, 350)),
+    "PCA(1) to PCA(40) of 5000 x 1000": partial(grid, (5000, 1000)),
 }
 
 
-def first_fit(title):
-    from sklearn.datasets import load_iris
+def measure(title, repeats):
+    """Print the seconds of each call, and how many programs all of them compiled."""
+    import jax
 
-    import jdimred
-    from benchmarks.data import questionnaires
+    events, work, seconds = [], CASES[title](), []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    for _ in range(int(repeats)):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    print(json.dumps([*seconds, sum(name.endswith("compile_duration") for name in events)]))
 
-    name, settings = _FITS[title]
-    x, y = load_iris(return_X_y=True)
-    if "iris" not in title:
-        x, y = questionnaires(1, 2436, 25, 5)[0][0].astype(float), None
-    estimator = getattr(jdimred, name)(**settings)
-    start = time.perf_counter()
-    estimator.fit(x, y)
-    print(f"{title}: {time.perf_counter() - start:.2f} s")
+
+def main(pattern=""):
+    print("| Work | Programs | First ever | Later process | Warm |\n" + "| --- " * 5 + "|")
+    for title in filter(partial(re.search, pattern), CASES):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-m", "benchmarks.first_fit", title]
+            run = partial(subprocess.check_output, env=os.environ | {"JDIMRED_CACHE": folder})
+            first, programs = json.loads(run([*command, "1"]))
+            later, warm, again = json.loads(run([*command, "2"]))
+        count = f"{programs}, and {again} again" if again else programs
+        print(f"| {title} | {count} | {first:.2f} | {later:.2f} | {warm:.3f} |", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        first_fit(sys.argv[1])
-    else:
-        for title in _FITS:
-            subprocess.run([sys.executable, "-m", "benchmarks.first_fit", title], check=True)
+    (measure if len(sys.argv) == 3 else main)(*sys.argv[1:])

@@ -16,7 +16,7 @@ os.environ.setdefault(
     * version("jaxlib").startswith("0.10."),
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
 
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
@@ -40,8 +40,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["JDIMRED_CACHE"] = folder.name
-        jax.config.update("jax_compilation_cache_dir", folder.name)
+        os.environ["JDIMRED_CACHE"] = folder.name
 
 
 @pytest.fixture

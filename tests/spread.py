@@ -39,7 +39,7 @@ def crossings(action):
 
     def recording(*key):
         def run(*arguments):
-            compiled = original(*key).lower(*arguments).compile()
+            compiled = original(*key).jitted.lower(*arguments).compile()
             texts.append(compiled.as_text())
             return compiled(*arguments)
 

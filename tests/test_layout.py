@@ -46,7 +46,7 @@ def test_import_order(folder):
 @pytest.mark.parametrize("folder", ["_numerics", "core"])
 def test_the_core_needs_only_jax_numpy_and_optax(folder):
     outside = {name.split(".")[0] for name in imported(folder)} - sys.stdlib_module_names
-    assert outside <= {"jax", "jdimred", "numpy", "optax"}
+    assert outside <= {"jax", "jdimred", "lazy_loader", "numpy", "optax"}
 
 
 @pytest.mark.parametrize("folder", ORDER)

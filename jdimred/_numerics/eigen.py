@@ -30,12 +30,21 @@ _MAX_DEGREE = 12
 _FIXED_DEGREE = 4
 
 
+def within(wanted: ArrayLike | None, rows: Array) -> Array:
+    """The first ``wanted`` rows, or all, and zeros. A count that is traced compiles nothing."""
+    return rows if wanted is None else jnp.where(jnp.arange(len(rows))[:, None] < wanted, rows, 0)
+
+
 class Eigenpairs(NamedTuple):
     values: Array
     vectors: Array
 
     def first(self, count: int) -> "Eigenpairs":
         return Eigenpairs(self.values[:count], self.vectors[:count])
+
+    def only(self, wanted: ArrayLike | None) -> "Eigenpairs":
+        """With zero for the vectors past ``wanted``, which need not have converged."""
+        return self._replace(vectors=within(wanted, self.vectors))
 
 
 class Spectrum(NamedTuple):
@@ -140,9 +149,9 @@ class Subspace(NamedTuple):
     vectors: Array
     images: Array
 
-    def falls_short(self, count: int, tolerance: float) -> Array:
+    def falls_short(self, count: int, tolerance: float, wanted: Any = None) -> Array:
         values, vectors, images = (part[:count] for part in self)
-        return falls_short(values, images - values[:, None] * vectors, tolerance)
+        return falls_short(values, within(wanted, images - values[:, None] * vectors), tolerance)
 
 
 def block_size(count: int) -> int:
@@ -150,7 +159,18 @@ def block_size(count: int) -> int:
     return max(-(-(count + max(count // 2, 4)) // 8) * 8, 32 * current().avoids_waits)
 
 
-def _filtered(operator: Operator, subspace: Subspace, count: int) -> Array:
+def is_direct(order: int, count: int) -> bool:
+    """Whether all eigenpairs of a matrix take less time than iterating on ``count`` of them."""
+    return order < max(5 * block_size(count), current().min_subspace_order)
+
+
+def most_in_block(count: int) -> int:
+    """The largest count that shares a block with this one. Small blocks come in three sizes."""
+    block = block_size(count)
+    return (2 * next((size for size in (16, 32, 64) if size >= block), block) + 1) // 3
+
+
+def _filtered(operator: Operator, subspace: Subspace, count: Any) -> Array:
     """Apply a Chebyshev polynomial that damps the spectrum below the block (Zhou and Saad)."""
     values, vectors, images = subspace
     rounding = eps(values.dtype)
@@ -184,7 +204,7 @@ def _ritz(operator: Operator, rows: Array) -> Subspace:
     return Subspace(values, matmul(rotation, basis), matmul(rotation, images))
 
 
-def refined(operator: Operator, subspace: Subspace, count: int) -> Subspace:
+def refined(operator: Operator, subspace: Subspace, count: ArrayLike) -> Subspace:
     """One round of subspace iteration toward the ``count`` leading eigenpairs."""
     return _ritz(operator, _filtered(operator, subspace, count))
 
@@ -204,7 +224,7 @@ def rough_subspace(operator: Operator, start: Array, trace: Array) -> Subspace:
     return Subspace(values, vectors, operator(vectors))
 
 
-def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
+def _iterate(matrix: Array, count: int, wanted: Any) -> tuple[Eigenpairs, Array]:
     """``count + 1`` pairs, of which the last is rough, and whether the others fall short."""
     tolerance, operator = eps(matrix.dtype) ** 0.75, partial(matmul, b=matrix)
     most = _MAX_ROUNDS * (_MAX_DEGREE // _FIXED_DEGREE if current().avoids_waits else 1)
@@ -213,23 +233,28 @@ def _iterate(matrix: Array, count: int, block: int) -> tuple[Eigenpairs, Array]:
         return state[1] & (state[2] < most)
 
     def a_round(state: tuple[Subspace, Array, Array]) -> tuple[Subspace, Array, Array]:
-        subspace = refined(operator, state[0], count)
-        return subspace, subspace.falls_short(count, tolerance), state[2] + 1
+        subspace = refined(operator, state[0], count if wanted is None else wanted)
+        return subspace, subspace.falls_short(count, tolerance, wanted), state[2] + 1
 
-    start = rough_subspace(operator, noise((block, len(matrix)), matrix.dtype), jnp.trace(matrix))
+    guess = noise((block_size(count), len(matrix)), matrix.dtype)
+    start = rough_subspace(operator, guess, jnp.trace(matrix))
     found, unfinished, _ = lax.while_loop(goes_on, a_round, (start, jnp.bool_(True), jnp.int32(0)))
     return Eigenpairs(*found[:2]).first(count + 1), unfinished
 
 
-def leading_spectrum(matrix: Array, count: int) -> Spectrum:
-    """The ``count`` largest eigenpairs of a positive semi-definite matrix, to rounding."""
-    fixed, block = lax.stop_gradient(matrix), block_size(count)
-    if len(matrix) < max(5 * block, current().min_subspace_order):
+def leading_spectrum(matrix: Array, count: int, wanted: ArrayLike | None = None) -> Spectrum:
+    """The ``count`` largest eigenpairs of a positive semi-definite matrix, to rounding.
+
+    Those past ``wanted`` may be rough, and then have no vector.
+    """
+    fixed = lax.stop_gradient(matrix)
+    if is_direct(len(matrix), count):
         pairs = all_eigenpairs(fixed)
     else:
-        pairs, unfinished = _iterate(fixed, count, block)
+        pairs, unfinished = _iterate(fixed, count, wanted)
         if not rules_out(unfinished):
             pairs = cond_if_any(unfinished, lambda: all_eigenpairs(fixed).first(count + 1), pairs)
+        pairs = pairs.only(wanted)
     found = Spectrum.of(pairs, count)
     return found._replace(pairs=differentiable(Partial(matmul, b=matrix), found.pairs))
 

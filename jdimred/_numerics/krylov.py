@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdimred._numerics import linalg
 from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, resolution, safe_sqrt
-from jdimred._numerics.eigen import Eigenpairs, Spectrum, all_eigenpairs, falls_short
+from jdimred._numerics.eigen import Eigenpairs, Spectrum, all_eigenpairs, falls_short, within
 from jdimred._numerics.indexing import noise
 from jdimred._numerics.stages import cond_if_any, jit, while_loop
 
@@ -32,10 +33,15 @@ class _Search(NamedTuple):
     goes_on: Array
     rounds: Array
     tolerance: Array
+    wanted: Array
 
 
 def krylov_block_size(count: int) -> int:
     return -(-(count + 4) // 8) * 8
+
+
+def most_in_krylov_block(count: int) -> int:
+    return krylov_block_size(count) - 4
 
 
 def krylov_guess(matrix: Array, block: int) -> Array:
@@ -64,7 +70,9 @@ def _new_directions(candidates: Array, *known: Array) -> Array:
 
 
 @jit
-def _start(guess: Array, tolerance: ArrayLike, block: int, width: int) -> _Search:
+def _start(
+    guess: Array, tolerance: ArrayLike, wanted: ArrayLike, block: int, width: int
+) -> _Search:
     size, dtype = guess.shape[1], guess.dtype
     empty = jnp.zeros((block + 2 * width, size), dtype)
     if len(guess) > width:
@@ -75,7 +83,7 @@ def _start(guess: Array, tolerance: ArrayLike, block: int, width: int) -> _Searc
     start = guess + (blank | ~jnp.any(blank)) * noise((width, size), dtype) * (0.1 / size**0.5)
     directions = _new_directions(start, empty[:1])
     progress = (jnp.bool_(True), jnp.bool_(True), jnp.int32(0), jnp.asarray(tolerance, dtype))
-    return _Search(empty[:, 0], empty, empty, directions, *progress)
+    return _Search(empty[:, 0], empty, empty, directions, *progress, jnp.asarray(wanted, jnp.int32))
 
 
 @jit
@@ -87,7 +95,7 @@ def _deeper(images: Array, known: tuple[Array, ...]) -> Array:
 
 
 @jit
-def _advance(search: _Search, blocks: list[Array], new_images: list[Array], count: int) -> _Search:
+def _advance(search: _Search, blocks: list[Array], new_images: list[Array]) -> _Search:
     width, kept = search.directions.shape[0], search.vectors.shape[0]
     block = width * len(blocks)
     basis = jnp.concatenate([search.vectors, *blocks])
@@ -100,9 +108,9 @@ def _advance(search: _Search, blocks: list[Array], new_images: list[Array], coun
     vectors, images = matmul(rotation, basis), matmul(rotation, images)
     residuals = images[:block] - values[:block, None] * vectors[:block]
     # The error is the residual over the gap to the rest, so a flat spectrum needs a smaller one.
-    eigengaps = 1 - values[block - 1] * reciprocal(values[:count])
+    eigengaps = 1 - values[block - 1] * reciprocal(values[:block])
     tolerances = search.tolerance * jnp.clip(3 * eigengaps, 0.02, 1)
-    unfinished = falls_short(values[:count], residuals[:count], tolerances)
+    unfinished = falls_short(values[:block], within(search.wanted, residuals), tolerances)
     if width < block:
         # All residuals lie in the span of one narrow block, apart from rounding.
         products = inner(residuals, residuals)
@@ -112,14 +120,15 @@ def _advance(search: _Search, blocks: list[Array], new_images: list[Array], coun
         residuals = matmul(mixing * norms, residuals)
     directions = _new_directions(residuals, vectors)
     progress = (unfinished, unfinished & (search.rounds + 1 < _MAX_ROUNDS), search.rounds + 1)
-    return _Search(values, vectors, images, directions, *progress, search.tolerance)
+    return _Search(values, vectors, images, directions, *progress, search.tolerance, search.wanted)
 
 
 @jit
-def _may_lack_copies(values: Array, tolerance: Array, count: int) -> Array:
+def _may_lack_copies(values: Array, tolerance: Array, wanted: Array) -> Array:
     """Whether an eigenvalue came as often as narrow blocks can find it."""
-    first, last = values[: count - _NARROW + 2], values[_NARROW - 2 : count]
+    first, last = values[: 2 - _NARROW], values[_NARROW - 2 :]
     tied = first - last < jnp.maximum(8 * tolerance, 1e-3) * first
+    tied &= jnp.arange(_NARROW - 2, len(values)) < wanted
     return jnp.any(tied & (last > 16 * eps(values.dtype) * values[0]))
 
 
@@ -129,7 +138,9 @@ def _finish(search: _Search, count: int) -> Spectrum:
     # The images are a free step of power iteration, where they are not lost in rounding.
     improved = values > resolution(values.dtype) * values[0]
     better = linalg.orthonormal(jnp.where(improved[:, None], images, vectors))
-    return Spectrum(Eigenpairs(values, better), search.values[count], search.unfinished)
+    return Spectrum(
+        Eigenpairs(values, better).only(search.wanted), search.values[count], search.unfinished
+    )
 
 
 def krylov_eigenpairs(
@@ -138,8 +149,9 @@ def krylov_eigenpairs(
     count: int,
     tolerance: ArrayLike,
     narrow: bool = False,
+    wanted: ArrayLike | None = None,
 ) -> Spectrum:
-    """The ``count`` largest eigenpairs.
+    """The ``count`` largest eigenpairs. Those past ``wanted`` are rough, and have no vector.
 
     ``guess`` has `krylov_block_size` rows: unit vectors near the answer, or zeros.
     A pair has converged when ``|A v - value v| <= tolerance * value``; the error of the value
@@ -153,15 +165,17 @@ def krylov_eigenpairs(
             while len(blocks) * width < block:
                 blocks.append(_deeper(images[-1], (state.vectors, *blocks)))
                 images.append(operator(blocks[-1]))
-            return _advance(state, blocks, images, count)
+            return _advance(state, blocks, images)
 
-        start = _start(guess, tolerance, block, width)
+        start = _start(
+            guess, tolerance, np.int32(count) if wanted is None else wanted, block, width
+        )
         return while_loop(lambda state: state.goes_on, a_round, start)
 
     block = len(guess)
     if not narrow or block <= 2 * _NARROW:
         return _finish(search(block, block), count)
     found = search(-(-block // _NARROW) * _NARROW, _NARROW)
-    doubtful = _may_lack_copies(found.values, found.tolerance, count)
+    doubtful = _may_lack_copies(found.values, found.tolerance, found.wanted)
     usual = _finish(found, count)
     return cond_if_any(doubtful, lambda: _finish(search(block, block), count), usual)

@@ -17,16 +17,14 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
 State = TypeVar("State")
 Result = TypeVar("Result")
 Function = Callable[..., Result]
 
-_PLAIN_TYPES = {int, float, bool, str, type(None), Callable, optax.GradientTransformation}
+_PLAIN_TYPES = {int, float, bool, str, type(None), Callable}
 
 
 class Stage(NamedTuple):
@@ -51,6 +49,8 @@ def _is_static(annotation: Any) -> bool:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     options = set(typing.get_args(annotation) if is_union else [annotation])
     options -= set(typing.get_args(DTypeLike))
+    # An optimiser is known by its name, since importing optax takes as long as all of jdimred.
+    options = {own for own in options if getattr(own, "__name__", "") != "GradientTransformation"}
     return all((typing.get_origin(option) or option) in _PLAIN_TYPES for option in options)
 
 
@@ -153,14 +153,20 @@ class Speculation(Driver):
 
     def __init__(self) -> None:
         self.failed: Any = False
-        self._trace = get_opaque_trace_state()
+        self._trace = self._present_trace()
+
+    @staticmethod
+    def _present_trace() -> object:
+        from jax.extend.core import get_opaque_trace_state
+
+        return get_opaque_trace_state()
 
     def call(self, stage: Stage, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return stage.function(*arguments, **keywords)
 
     def is_speculating(self) -> bool:
         # A condition inside a loop or a branch could not be carried out of it.
-        return get_opaque_trace_state() == self._trace
+        return self._present_trace() == self._trace
 
     def rule_out(self, condition: Any) -> None:
         self.failed |= jnp.any(condition)

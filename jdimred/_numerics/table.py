@@ -320,13 +320,13 @@ class Centred:
         """``block @ Z``."""
         return _product(block, self._whole)
 
-    def krylov(self, count: int, tolerance: ArrayLike) -> Spectrum:
+    def krylov(self, count: int, tolerance: ArrayLike, wanted: ArrayLike | None) -> Spectrum:
         """The leading eigenpairs of ``Z.T @ Z``. Those of a sample save a pass or two."""
         size, table = krylov_block_size(count), self.table
         guess: Any = np.zeros((size, table.n_features), table.dtype)
         if table.n_rows >= 8 * _SAMPLE_ROWS and size <= min(_SAMPLE_ROWS // 4, table.n_features):
             guess = _guess_from(self.frame, table.sample_rows(_SAMPLE_ROWS)[0], size)
-        return krylov_eigenpairs(self.scatter_times, guess, count, tolerance, self.narrow)
+        return krylov_eigenpairs(self.scatter_times, guess, count, tolerance, self.narrow, wanted)
 
 
 _weighted, _gram, _product = jit(Frame.weighted), jit(gram), jit(matmul)

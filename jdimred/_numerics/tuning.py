@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from jdimred._numerics.cache import cache_folder
+from jdimred._numerics.cache import cache_folder, processor
 
 _UNBOUNDED = 1 << 62
 
@@ -158,8 +157,7 @@ def tuning_file(device: Any) -> Path | None:
     """Where ``jdimred tune`` keeps its result for this kind of device and this version of JAX."""
     kind = [device.device_kind, jax.__version__]
     if device.platform == "cpu":
-        # Clusters share home folders between unlike machines.
-        kind += [os.cpu_count(), np.show_config("dicts")["SIMD Extensions"]]
+        kind += processor()
     name = f"tuning-{device.platform}-{hashlib.sha256(repr(kind).encode()).hexdigest()[:12]}.json"
     return (folder := cache_folder()) and folder / name
 
@@ -180,10 +178,15 @@ def stored(device: Any) -> dict[str, Any]:
     return {}
 
 
+def default_device() -> Any:
+    """The device that work now goes to."""
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 @cache
-def _profile(device: Any, changes: tuple[tuple[str, Any], ...]) -> Tuning:
-    if not isinstance(device, jax.Device):
-        device = jax.local_devices(backend=device)[0]
+def _profile(chosen: Any, changes: tuple[tuple[str, Any], ...]) -> Tuning:
+    device = default_device()
     platform = dict(changes).get("platform", device.platform)
     tuned = stored(device) if platform == device.platform else {}
     return replace(PROFILES[platform], **tuned | dict(changes))

@@ -159,6 +159,22 @@ def table_for(x: np.ndarray) -> type[host.HostTable] | None:
     return host.HostTable if placement.is_large(x) else None
 
 
+def _with_zeros(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return jnp.pad(
+        x.astype(dtype), [(0, size - own) for size, own in zip(shape, x.shape, strict=True)]
+    )
+
+
+def extended(x: Any, shape: tuple[int, ...], dtype: np.dtype | None = None) -> Any:
+    """`placement.padded`, on the device if ``x`` is."""
+    if not isinstance(x, jax.Array):
+        return placement.padded(x, shape, dtype)
+    if (shape, dtype := dtype or x.dtype) == (x.shape, x.dtype):
+        return x
+    with placement.precision(x.dtype, dtype):
+        return programs.call(_with_zeros, x, settings={"shape": shape, "dtype": dtype}, opt_level=0)
+
+
 def _fit_sharded(job: Job, x: jax.Array, data: Dataset) -> Any:
     if not job.reads_table:
         return fit(job, replace(data, x=jax.device_put(placement.to_numpy(x))))
@@ -182,7 +198,10 @@ def fit(job: Job, data: Dataset) -> Any:
         if isinstance(x, jax.Array) and shards.is_sharded(x):
             return _fit_sharded(job, x, data)
         if isinstance(x, jax.Array):
-            model = run(job, x, data.labels, data.weights)
+            y, weights = data.labels, data.weights
+            if job.is_padded:
+                x, (y, weights) = extended(x, job.shape), padded_vectors(data, n_rows, dtype)
+            model = run(job, x, y, weights)
             # The status, and the few numbers that go into warnings, come in one wait.
             for leaf in () if current().on_host else jax.tree.leaves(model):
                 if not leaf.ndim:
@@ -193,7 +212,9 @@ def fit(job: Job, data: Dataset) -> Any:
             # Only the weights and labels are padded, which costs next to nothing.
             n_rows = placement.power_of_four(n_rows)
         y, weights = padded_vectors(data, n_rows, dtype)
-        table = kind(x, y, weights) if kind else placement.padded(x, job.shape)
+        if kind is sparse.SparseTable:
+            return placement.to_host(run(job, kind(x, y, weights), y, weights), copy=False)
+        table = kind(x, y, weights, job.shape[1]) if kind else placement.padded(x, job.shape)
         return placement.to_host(run(job, table, y, weights), copy=kind is None)
 
 

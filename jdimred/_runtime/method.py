@@ -30,6 +30,24 @@ class Need(NamedTuple):
     alternative: str = ""
 
 
+class Plan(NamedTuple):
+    """The ``settings`` of a padded fit, and the true size of each letter and static field."""
+
+    settings: Settings
+    sizes: dict[str, int]
+
+
+class Padding(NamedTuple):
+    """How fits of nearby sizes share a program.
+
+    ``plan(job, n_columns, n_classes)`` gives None if these settings allow no such padding.
+    ``dims`` has a letter for each dimension of a model's fields. "d" runs over the columns.
+    """
+
+    plan: Callable[["Job", int, int], Plan | None]
+    dims: Mapping[str, str]
+
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -95,6 +113,8 @@ class Method:
     linear_map : callable, optional
         ``linear_map(model, verb, is_sparse)`` gives the `LinearMap` that is this verb, or None.
         NumPy and sparse tables then need no program. The default is ``core.projection``.
+    padding : Padding, optional
+        Without one, each number of columns, classes or axes compiles anew.
     axis_prefix : str
         The name of an axis in figures and tables.
     axes : dict
@@ -117,6 +137,7 @@ class Method:
     retry: Callable[["Job", int], Settings | None] = in_float64
     memory_needed: Callable[["Job"], Need] = lambda job: Need()
     linear_map: Callable[[Any, str, bool], LinearMap | None] | None = None
+    padding: Padding | None = None
     axis_prefix: str = "Axis "
     axes: Mapping[str, str] = field(default_factory=dict)
     likeness: Callable[..., np.ndarray] | None = None
@@ -153,7 +174,8 @@ class Job:
     ``largest_factorisation`` is the order of the largest matrix that LAPACK is expected to see,
     and ``width`` the number of kernel values a row. ``reads_table`` says that the fit can be given
     a `Table`, and ``in_stages`` that even an array is fitted stage by stage. If it ``speculates``,
-    a device may leave out the rare cases, and flag `RARE_CASE` if one came up.
+    a device may leave out the rare cases, and flag `RARE_CASE` if one came up. If it ``is_padded``,
+    a device table is too. ``cut`` has the true sizes of what a `Padding` has filled up.
     """
 
     method: Method
@@ -168,6 +190,8 @@ class Job:
     reads_table: bool = True
     in_stages: bool = False
     speculates: bool = True
+    is_padded: bool = False
+    cut: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def cells(self) -> int:

@@ -1,6 +1,7 @@
 """The store of compiled programs. It is bounded, and every program of an estimator is in it."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -8,10 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.backend import get_backend
 
 from jdimred._numerics.stages import TRACED, Driver, Stage, driver
-from jdimred._numerics.tuning import current
+from jdimred._numerics.tuning import current, default_device
+from jdimred._runtime import store
 from jdimred._runtime.method import Settings
 
 Fixed = tuple[tuple[str, Any], ...]
@@ -48,6 +49,31 @@ def driving(chosen: Driver) -> Iterator[None]:
         driver.reset(token)
 
 
+class _Program:
+    """A jitted function for one layout of arrays. Its first call looks in the store."""
+
+    def __init__(self, jitted: Any, recipe: Any) -> None:
+        self.jitted, self._recipe, self._lock = jitted, recipe, threading.Lock()
+        self._ready: Any = None
+
+    def _prepared(self, arrays: Any) -> Any:
+        leaves = jax.tree.leaves(arrays)
+        held = [leaf.devices() for leaf in leaves if getattr(leaf, "committed", False)]
+        devices = set().union(*held) or {default_device()}
+        is_plain = _context()[0] and len(devices) == 1
+        if not is_plain or not (path := store.path_of(self._recipe)):
+            return self.jitted
+        if (compiled := store.load(path, *devices)) is None:
+            store.save(path, compiled := self.jitted.lower(*arrays).compile())
+        return compiled
+
+    def __call__(self, *arrays: Any) -> Any:
+        if self._ready is None:
+            with self._lock:
+                self._ready = self._ready or self._prepared(arrays)
+        return self._ready(*arrays)
+
+
 @lru_cache(maxsize=_MAX_PROGRAMS)
 def _program(function: Any, fixed: Fixed, stacked: bool, options: Any, layout: Any) -> Any:
     """The compiled function for one ``layout`` of arrays, which JAX frees once it is evicted."""
@@ -57,7 +83,23 @@ def _program(function: Any, fixed: Fixed, stacked: bool, options: Any, layout: A
         chosen["xla_backend_optimization_level"] = opt_level
         chosen |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     invoke = partial(_invoke, function, fixed, stacked)
-    return jax.jit(invoke, compiler_options=chosen, donate_argnums=(1,) * donates)
+    jitted = jax.jit(invoke, compiler_options=chosen, donate_argnums=(1,) * donates)
+    return _Program(jitted, (function, fixed, stacked, options, layout))
+
+
+def _kind(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype, False, False
+    if isinstance(leaf, jax.Array):
+        return leaf.shape, leaf.dtype, leaf.weak_type, leaf.committed and leaf.sharding
+    return type(leaf)
+
+
+def _context() -> tuple[Any, ...]:
+    """The settings of JAX that a program depends on and that users switch in a running process."""
+    states = (jax.enable_x64, jax.default_device, jax.threefry_partitionable)
+    is_plain = jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit
+    return is_plain, *(state.value for state in states)
 
 
 def _run(
@@ -67,7 +109,7 @@ def _run(
     leaves, structure = jax.tree.flatten(arrays)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return _invoke(function, fixed, stacked, *arrays)
-    layout = structure, *((leaf.shape, leaf.dtype) for leaf in leaves if hasattr(leaf, "shape"))
+    layout = _context(), structure, *map(_kind, leaves)
     program = _program(function, fixed, stacked, (current(), opt_level, donates), layout)
     # Inside the user's own `jit`, a program with compiler options cannot be traced, only run.
     with jax.core.eval_context():
@@ -96,6 +138,8 @@ def call_stage(stage: Stage, given: Settings, opt_level: int | None) -> Any:
 
 def _before() -> None:
     """Notice a use of JAX that was not ours. Asking for the backend itself would start it."""
+    from jax.extend.backend import get_backend
+
     global _had_threads
     _had_threads |= hasattr(get_backend, "cache_info") and get_backend.cache_info().currsize > 0
 

@@ -80,7 +80,8 @@ class BlasTable(HostTable):
         return counts.astype(self.dtype), first, np.int32(0 if valid else Status.BAD_WEIGHTS)
 
     def sums_about(self, centres: ArrayLike, unit: ArrayLike, diagonal: bool) -> tuple[Any, Any]:
-        middles, inverse = np.asarray(centres), 1 / np.asarray(unit)
+        width = self.x.shape[1]
+        middles, inverse = np.asarray(centres)[:, :width].copy(), 1 / np.asarray(unit)[:width]
         # Units are powers of two, so unless squares leave the range they may as well come last.
         scales_last, size = _is_moderate(inverse), len(middles)
 
@@ -97,18 +98,21 @@ class BlasTable(HostTable):
                 return totals, blocks.column_sums(np.multiply(z, z, z))
             return totals, np.dot(z.T, z)
 
-        totals, squares = blocks.over(self.x, sums, 1 if diagonal else self.n_features)
+        totals, squares = blocks.over(self.x, sums, 1 if diagonal else width)
         if scales_last:
             with np.errstate(all="ignore"):
                 totals *= inverse
                 squares *= inverse
                 squares *= inverse if diagonal else inverse[:, None]
-        return totals, squares if diagonal else [[squares]]
+        squares = self.widened(squares, squares.ndim)
+        return self.widened(totals), squares if diagonal else [[squares]]
 
     def centred(self, frame: Frame) -> Centred:
         return _Centred(self, frame)
 
     def with_gram(self, origin: Array, scale: Array, limit: float) -> tuple[Any, Any] | None:
+        if self.n_padding:
+            return None
         z = np.empty((self.n_rows, self.n_features), self.dtype)
         centre, factor = np.asarray(origin), np.sqrt(np.asarray(scale).clip(0))
         blocks.over(self.x, lambda rows, at: np.copyto(z[at], (rows - centre) * factor, "unsafe"))
@@ -120,11 +124,11 @@ class BlasTable(HostTable):
 
 
 class _Centred(Centred):
-    """Rows that only pad the table count as zeros."""
+    """Rows and columns that only pad the table count as zeros."""
 
     def __init__(self, rows: BlasTable, frame: Frame):
         super().__init__(rows, frame, narrow=True)
-        (centre,), unit, (drift,), factor = map(np.asarray, frame)
+        (centre,), unit, (drift,), factor = (np.asarray(a)[..., : rows.x.shape[1]] for a in frame)
         with np.errstate(all="ignore"):
             drift, factor = drift * unit, factor / unit
         self._rows, self._centre, self._drift, self._factor = rows, centre, drift, factor
@@ -143,6 +147,7 @@ class _Centred(Centred):
     @np.errstate(all="ignore")
     def _over_scores(self, block: np.ndarray, work: Callable[..., Any]) -> Any:
         """Add up ``work(scores, moved rows, weights)``."""
+        block = block[:, : len(self._last)]
         columns = (block * self._last).T
         shift = np.einsum("kd,d->k", block, self._drift * self._factor)
 
@@ -159,7 +164,7 @@ class _Centred(Centred):
             z = (z * self._last - self._drift * self._factor) * roots[:, None]
             return (np.dot(z.T, z),)
 
-        return blocks.over(self._rows.x, square, self._rows.n_features)[0]
+        return blocks.over(self._rows.x, square, len(self._last))[0]
 
     @np.errstate(all="ignore")
     def scatter_times(self, block: Any) -> np.ndarray:
@@ -172,9 +177,12 @@ class _Centred(Centred):
         # A flat spectrum takes many passes. Once they have cost what the scatter does, form it.
         if n_rows > 2 * n_features and self._vectors_seen * _COST_OF_A_VECTOR > n_features:
             scatter, width = self._scatter, len(block)
-            return blocks.over(scatter, lambda s, at: (blocks.product(block[:, at], s),), width)[0]
+            block = block[:, :n_features]
+            found = blocks.over(scatter, lambda s, at: (blocks.product(block[:, at], s),), width)
+            return self._rows.widened(found[0])
         total, shares = self._over_scores(block, images)
-        return total * self._last - shares[:, None] * (self._drift * self._factor)
+        shift = shares[:, None] * (self._drift * self._factor)
+        return self._rows.widened(total * self._last - shift)
 
     def squares_along(self, block: Any) -> np.ndarray:
         return self._over_scores(np.asarray(block), lambda s, _, w: (np.dot(w, s * s),))[0]
@@ -203,4 +211,4 @@ class _Centred(Centred):
             np.matmul(left, self._columns(part.T, span), out[:, span])
 
         blocks.over(x.T, work, len(left))
-        return out
+        return self._rows.widened(out)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, reduce
 from typing import Any, Self
 
@@ -40,6 +40,7 @@ class Window:
     lead: ArrayLike
     shape: tuple[int, int] = field(metadata={"static": True})
     by_column: bool = field(metadata={"static": True})
+    n_padding: int = field(default=0, metadata={"static": True})
 
     def table(self) -> Array:
         n_rows, n_features = self.shape
@@ -80,7 +81,8 @@ def _window(x: np.ndarray, start: int, size: int) -> Window:
 
 
 def _tile(window: Window, weights: Array, labels: Array) -> Tile:
-    return Tile(window.table().astype(weights.dtype), weights, labels)
+    x = jnp.pad(window.table(), ((0, 0), (0, window.n_padding)))
+    return Tile(x.astype(weights.dtype), weights, labels)
 
 
 @partial(jit, donated="carry")
@@ -117,11 +119,14 @@ class HostTable(Table):
 
     No step's shape depends on the row count, and memory beyond the table is a few windows,
     unless the device has room to keep them between passes. ``weights`` and ``labels`` are
-    padded to a bucket.
+    padded to a bucket, and zeros stand in for any of the ``n_features`` that ``x`` lacks.
     """
 
-    def __init__(self, x: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(
+        self, x: np.ndarray, labels: np.ndarray, weights: np.ndarray, n_features: int = 0
+    ) -> None:
         self.x, self.host_labels, self.host_weights = x, labels, weights
+        self.n_padding = max(n_features - x.shape[1], 0)
         free = current().on_host and _readable_in_place(x)
         self._keeps = free or x.size * storage_dtype(x).itemsize <= _spare_memory()
         self._kept: dict[tuple[int, int], tuple[Window, Array, Array]] = {}
@@ -144,7 +149,12 @@ class HostTable(Table):
 
     @property
     def n_features(self) -> int:
-        return self.x.shape[1]
+        return self.x.shape[1] + self.n_padding
+
+    def widened(self, array: np.ndarray, n_axes: int = 1) -> np.ndarray:
+        """``array`` with the padding of the columns on its last axes."""
+        shape = array.shape[:-n_axes] + (self.n_features,) * n_axes
+        return placement.padded(array, shape) if self.n_padding else array
 
     @property
     def source_dtype(self) -> np.dtype:
@@ -156,7 +166,7 @@ class HostTable(Table):
 
     def take(self, indices: ArrayLike) -> Array:
         chosen = self.x[np.minimum(np.asarray(indices), len(self.x) - 1)]
-        return _placed(chosen.astype(self.dtype, copy=False))
+        return _placed(self.widened(chosen.astype(self.dtype, copy=False)))
 
     def sample(
         self, count: int, key: Array | None = None, once: bool = False
@@ -206,8 +216,8 @@ class HostTable(Table):
         vectors = (self.host_weights[start : start + size], self.host_labels[start : start + size])
         weights, labels = (placement.lengthened(vector, size) for vector in vectors)
         weights[: index * size - start] = 0
-        part: Any = _window(self.x, start, size), weights, labels
-        part = _placed(part)
+        window = replace(_window(self.x, start, size), n_padding=self.n_padding)
+        part = _placed((window, weights, labels))
         if self._keeps:
             self._kept[index, size] = part
         return part

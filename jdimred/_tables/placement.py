@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jdimred._numerics.tuning import current
+from jdimred._numerics.tuning import current, default_device
 
 Model = TypeVar("Model")
 AnyArray = np.ndarray | jax.Array
@@ -27,6 +27,7 @@ _FREE_CELLS = 4096
 _MIN_ROWS = 32
 _FINE_FROM = 512
 _CHEAP_CELLS = 1 << 17
+_MAX_PADDED_COLUMNS = 256
 
 
 def storage_dtype(x: AnyArray) -> np.dtype:
@@ -152,6 +153,16 @@ def bucket_for_rows(n_rows: int, n_features: int) -> int:
     return coarse if coarse * n_features <= _CHEAP_CELLS else round_up(n_rows)
 
 
+def bucket_for_columns(n_features: int) -> int:
+    """The bucket for columns, or 0 where a solve would feel the padding."""
+    step = 4 if n_features <= 8 else 8 if n_features <= 64 else 16
+    return -(-n_features // step) * step * (n_features <= _MAX_PADDED_COLUMNS)
+
+
+def bucket_for_classes(n_classes: int) -> int:
+    return n_classes and round_up(-(-n_classes // 4) * 4, 4 if n_classes <= 64 else n_classes)
+
+
 def bucket_for_fit(n_rows: int, n_features: int, pairwise: bool, steps: int = 1) -> int:
     """The bucket for a fit. ``pairwise`` says that it works on all pairs of rows.
 
@@ -174,15 +185,6 @@ def padded(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype | None = N
     out = aligned_empty(shape, storage_dtype(array) if dtype is None else dtype)
     fill(out, array)
     return out
-
-
-def extended(array: Any, shape: tuple[int, ...], dtype: np.dtype | None = None) -> Any:
-    """`padded`, on the device if ``array`` is."""
-    if not isinstance(array, jax.Array):
-        return padded(array, shape, dtype)
-    with precision(array.dtype, dtype := dtype or array.dtype):
-        room = [(0, size - own) for size, own in zip(shape, array.shape, strict=True)]
-        return jnp.pad(array.astype(dtype), room)
 
 
 def lengthened(array: np.ndarray, n_rows: int, dtype: np.dtype | None = None) -> Any:
@@ -223,6 +225,4 @@ def window_rows(x: np.ndarray, width: int = 0) -> int:
 
 def device_memory() -> dict[str, int]:
     """The statistics of the device that work now goes to. A CPU has none."""
-    device = jax.default_device.value
-    device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
-    return device.memory_stats() or {}
+    return default_device().memory_stats() or {}

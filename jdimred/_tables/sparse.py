@@ -84,12 +84,12 @@ class SparseCentred:
     def standardised(self, moments: Moments) -> Self:
         return replace(self, factor=self.factor * reciprocal(safe_sqrt(moments.scaled_squares)))
 
-    def krylov(self, count: int, tolerance: ArrayLike) -> Spectrum:
+    def krylov(self, count: int, tolerance: ArrayLike, wanted: ArrayLike | None) -> Spectrum:
         """The steps between products grow with the vectors' length, so take the shorter side."""
         wide = self.shape[0] < self.shape[1]
         guess: Any = np.zeros((krylov_block_size(count), min(self.shape)), self.factor.dtype)
         operator = self.gram_times if wide else self.scatter_times
-        found = krylov_eigenpairs(operator, guess, count, tolerance, current().on_host)
+        found = krylov_eigenpairs(operator, guess, count, tolerance, current().on_host, wanted)
         return eigen.with_axes(found, self.combine(found.pairs.vectors)) if wide else found
 
     @jit

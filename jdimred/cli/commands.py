@@ -1,7 +1,6 @@
 """Commands and their own options. Libraries load inside a command, so ``--help`` is quick."""
 
 import gc
-import os
 import platform
 from collections.abc import Callable
 from functools import wraps
@@ -154,6 +153,7 @@ def info() -> None:
     """Show the device, its tuning and the versions in use."""
     import jax
 
+    from jdimred._numerics.cache import cache_folder
     from jdimred._numerics.tuning import stored
 
     devices = jax.devices()
@@ -163,7 +163,7 @@ def info() -> None:
         "Python": platform.python_version(),
         **{name: version(name) for name in ("jax", "jaxlib", "numpy", "scikit-learn", "pyarrow")},
         "Device": f"{len(devices)} x {devices[0].device_kind} ({devices[0].platform})",
-        "Cache": os.environ.get("JAX_COMPILATION_CACHE_DIR") or "none",
+        "Cache": cache_folder() or "none",
         "Tuning": tuned or "the defaults",
     }
     for name, value in lines.items():

@@ -5,25 +5,6 @@ if it holds NaN), and ``dtype``, the dtype to work in if not that of the data. B
 `Status` bits in ``model.status``; wrong shapes raise when the function is traced.
 """
 
-from jdimred._numerics.models import FATAL, Status
-from jdimred.core import (
-    columns,
-    correlation,
-    diagnostics,
-    factor,
-    folds,
-    forest,
-    gda,
-    kernel_pca,
-    lda,
-    moments,
-    neighbours,
-    pca,
-    quality,
-    rotation,
-    scaler,
-    selection,
-    svd,
-    tsne,
-    umap,
-)
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

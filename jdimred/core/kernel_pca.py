@@ -5,7 +5,7 @@ Reference: Schoelkopf, Smola and Mueller, Neural Computation 10 (1998), 1299-131
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -101,17 +101,17 @@ def _centred(panels: list[Array], weights: Array) -> Array:
 
 
 @jit
-def _exact(plan: Plan, tile: Tile, of_products: bool, count: int) -> _Solution:
+def _exact(plan: Plan, tile: Tile, of_products: bool, count: int, wanted: Any) -> _Solution:
     weights, size = tile.weights, len(tile.weights)
     basis, panels, status = kernel_matrix.panels(plan, tile, of_products)
     operator = Partial(_centred_times, panels, weights)
     fixed, block = lax.stop_gradient(operator), krylov_block_size(count)
     if size >= 24 * block:
         guess, tolerance = jnp.zeros((block, size), weights.dtype), eps(weights.dtype) ** 0.5
-        found = krylov_eigenpairs(fixed, guess, count, tolerance)
+        found = krylov_eigenpairs(fixed, guess, count, tolerance, wanted=wanted)
         status |= flag(found.unfinished, Status.NOT_CONVERGED)
     else:
-        found = eigen.leading_spectrum(_centred(*fixed.args), count)
+        found = eigen.leading_spectrum(_centred(*fixed.args), count, wanted)
     values, vectors = eigen.differentiable(operator, found.pairs)
     shares = weights / jnp.sum(weights)
     dual = vectors * safe_sqrt(weights) * reciprocal(safe_sqrt(values))[:, None]
@@ -128,13 +128,13 @@ def _exact(plan: Plan, tile: Tile, of_products: bool, count: int) -> _Solution:
 
 
 @jit
-def _in_span(basis: Array, own: Array, features: Moments, count: int) -> _Solution:
+def _in_span(basis: Array, own: Array, features: Moments, count: int, wanted: Any) -> _Solution:
     """Solve ``scatter a = value own a``, since an axis ``a`` has the squared norm ``a' own a``."""
     ridge = linalg.least_ridge(own.dtype) * jnp.trace(own)
     factor = linalg.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
     scatter, kernel_means = features.scatter, features.means[0]
     whitened = linalg.forward(factor, linalg.forward(factor, scatter).T)
-    found = eigen.leading_spectrum((whitened + whitened.T) / 2, count)
+    found = eigen.leading_spectrum((whitened + whitened.T) / 2, count, wanted)
     values, vectors = found.pairs
     dual = linalg.backward(factor, vectors)
     rounding = eps(own.dtype) * (matmul(dual**2, jnp.diagonal(scatter)) + 4 * values[0])
@@ -147,13 +147,13 @@ def _in_span(basis: Array, own: Array, features: Moments, count: int) -> _Soluti
 
 
 @jit
-def _finish(plan: Plan, found: _Solution, counted: bool) -> KernelPCAModel:
+def _finish(plan: Plan, found: _Solution, counted: bool, max_rank: Any) -> KernelPCAModel:
     """Unless ``counted``, the axes asked for are all those that can be had."""
     kernel, origin, columns, status = plan
     # Centring costs a dimension, and the linear kernel has no more than the columns.
     most = jnp.sum(found.present) - (jnp.sum(found.present) >= columns.counts[0])
-    most = jnp.minimum(most, len(origin)) if kernel.form == "linear" else most
-    wanted = jnp.arange(len(found.values)) < most
+    n_varying = jnp.sum(columns.scaled_squares > 0) if kernel.form == "linear" else None
+    wanted = spectrum.within_rank(found.values, most, n_varying, max_rank)
     kept = jnp.cumsum(~(wanted & (found.values > 4 * found.errors))) == 0
     status = residual_dof(columns.counts, status, 1)[1]
     status = unless_fatal(status, flag(~jnp.isfinite(found.kernel_means), Status.OUT_OF_RANGE))
@@ -195,25 +195,26 @@ def fit(
     coef0: ArrayLike = 1.0,
     n_landmarks: int | None = None,
     key: Array | None = None,
+    max_rank: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> KernelPCAModel:
     """Find the principal axes of ``x`` (n, d) in a kernel's feature space.
 
-    ``n_components`` is by default one for each basis row. The other settings are those of
-    `jdimred.core.gda.fit`.
+    ``n_components`` is by default one for each basis row. ``max_rank`` is as in
+    `jdimred.core.pca.fit`, and the other settings are those of `jdimred.core.gda.fit`.
     """
     table = as_table(x, None, weights, dtype)
     table, n_landmarks = kernels.checked(table, kernel, degree, n_landmarks)
-    count = spectrum.count_axes(n_components, n_landmarks or table.n_rows)
+    count = spectrum.count_axes(n_components, n_landmarks or table.n_rows, max_rank)
     counts, first, _ = table.class_counts(1)
     plan, basis = kernels.configure(table, counts, kernel, gamma, degree, coef0), None
     if n_landmarks is None:
         tile, basis = kernel_matrix.own_basis(plan, table)
-        found = _exact(plan, tile, basis is not None, count)
+        found = _exact(plan, tile, basis is not None, count, max_rank)
     else:
         summary = kernel_matrix.summarise(plan, table, n_landmarks, key, first, counts)
-        found = _in_span(*summary, count)
-    fitted = _finish(plan, found, n_components is not None)
+        found = _in_span(*summary, count, max_rank)
+    fitted = _finish(plan, found, n_components is not None, max_rank)
     return fitted if basis is None else replace(fitted, basis=basis)
 
 

@@ -132,13 +132,13 @@ def _frame(moments: Moments, classes: Classes, from_median: bool) -> _Frame:
     return _Frame(xbar, offsets, standard, within_std, active, scale)
 
 
-def _far_classes(centroids: Array, frame: _Frame, by_svd: bool) -> Array:
+def _far_classes(centroids: Array, frame: _Frame, classes: Classes, by_svd: bool) -> Array:
     """The flag that rounding beside a far class may have confused others."""
     far = eps(centroids.dtype) * jnp.max(jnp.abs(centroids), axis=1) > 1e-3
     if by_svd:
         return flag(jnp.sum(far) > 1, Status.UNRESOLVED)
     # The largest gap of a column with no spread says nothing of its smallest.
-    separating = jnp.any(~frame.active & (frame.scale > 0)) & (len(centroids) > 2)
+    separating = jnp.any(~frame.active & (frame.scale > 0)) & (jnp.sum(classes.counts > 0) > 2)
     return flag(jnp.any(far) | separating, Status.UNRESOLVED)
 
 
@@ -183,6 +183,7 @@ def fit_moments(
     classes = discriminant.weigh_classes(moments.counts, priors, moments.status)
     by_svd = solver == "svd"
     frame = _frame(moments, classes, by_svd)
+    classes = classes._replace(max_rank=jnp.minimum(classes.max_rank, jnp.sum(frame.scale > 0)))
 
     # The equation, on columns of unit variance within classes.
     within = _within(moments, residuals)
@@ -198,6 +199,7 @@ def fit_moments(
     status = classes.status | flag(~((amount >= 0) & (amount <= 1)), Status.BAD_SETTING)
     reach = frame.std + jnp.max(jnp.abs(frame.offsets), axis=0)
     coarse = flag(is_coarse(frame.xbar, reach, moments.data_eps), Status.COARSE_COLUMN)
+    far = _far_classes(centroids, frame, classes, by_svd)
     fitted = LDAModel(
         **discriminant.fields(axes, classes, n_components),
         means=jnp.where(classes.counts[:, None] > 0, moments.means, jnp.nan),
@@ -208,7 +210,7 @@ def fit_moments(
         shrinkage=amount,
         within_std=frame.std,
         within=within if isinstance(within, Array) else moments.means[:0],
-        status=unless_fatal(status, axes.status | _far_classes(centroids, frame, by_svd) | coarse),
+        status=unless_fatal(status, axes.status | far | coarse),
     )
     return models.nan_if_fatal(fitted)
 

@@ -66,6 +66,9 @@ class _Options:
     standardize: bool = static()
     whiten: bool = static()
     solver: str = static()
+    fraction: Any = None
+    max_rank: Any = None
+    n_padding: Any = None
 
 
 def _scaling(moments: Moments, standardize: bool) -> tuple[Array, Array]:
@@ -85,15 +88,17 @@ def _column_squares(moments: Moments, factor: Array) -> tuple[Array, Array]:
     return squares, (squares + (moments.counts[0] - 1) * offsets**2) * (moments.data_eps / 2) ** 2
 
 
-def _per_direction(squares: Array, moments: Moments, rank: Array, common: Array) -> Array:
+def _per_direction(squares: Array, moments: Moments, rank: Array, options: _Options) -> Array:
     """The noise variance that this sum of squares outside the components makes."""
-    n_outside = (len(moments.unit) - rank).astype(squares.dtype)
+    n_padding = 0 if options.n_padding is None else options.n_padding
+    n_outside = (len(moments.unit) - n_padding - rank).astype(squares.dtype)
+    common = _scaling(moments, options.standardize)[1]
     return squares * reciprocal(n_outside) / (moments.counts[0] - 1) * common * common
 
 
 @jit
 def _finish(
-    moments: Moments, found: eigen.Spectrum, n_present: Any, fraction: Any, options: _Options
+    moments: Moments, found: eigen.Spectrum, n_present: Any, options: _Options
 ) -> tuple[PCAModel, Array]:
     """Decide which eigenpairs count, and express them in the data's units.
 
@@ -109,9 +114,9 @@ def _finish(
 
     # Centring costs a dimension, and so does each constant column.
     full_rank = jnp.minimum(n_present - 1, jnp.sum(std > 0))
-    wanted = jnp.arange(values.shape[0]) < full_rank
-    if fraction is not None:
-        within, flags = spectrum.within_fraction(values, total, fraction)
+    wanted = spectrum.within_rank(values, full_rank, options.max_rank)
+    if options.fraction is not None:
+        within, flags = spectrum.within_fraction(values, total, options.fraction)
         wanted, status = wanted & within, status | flags
     # An axis is noise below the solver's rounding, or below that of the cells it combines.
     real, unresolved = spectrum.judge(found, squares, solver == "svd", moments.data_eps)
@@ -139,7 +144,7 @@ def _finish(
         explained_variance=variance,
         explained_variance_ratio=values * reciprocal(total),
         singular_values=safe_sqrt(values) * common,
-        noise_variance=_per_direction(rest, moments, rank, common),
+        noise_variance=_per_direction(rest, moments, rank, options),
         n_samples=moments.counts[0],
         rank=rank,
         status=status,
@@ -147,22 +152,24 @@ def _finish(
         allows_missing=False,
     )
     cancelled = leaves_some & (rest < 4 * eps(dtype) ** 0.5 * total) & ~is_fatal(status)
+    # If every axis was asked for, what is left is noise already.
+    cancelled &= (jnp.sum(wanted) < full_rank) | (options.fraction is not None)
     return models.nan_if_fatal(fitted), cancelled
 
 
 @jit
 def _measured_noise(
-    fitted: PCAModel, moments: Moments, outside: Array, standardize: bool
+    fitted: PCAModel, moments: Moments, outside: Array, options: _Options
 ) -> tuple[Array, Array]:
     """The noise variance and the status, given the rows' squares ``outside`` the components."""
-    factor, common = _scaling(moments, standardize)
+    factor = _scaling(moments, options.standardize)[0]
     squares, cell_noise = _column_squares(moments, factor)
     rounding = eps(outside.dtype) ** 2 * jnp.sum(squares)
     in_cells = matmul(1 - jnp.sum(fitted.components**2, axis=0), cell_noise)
     real = outside > 16 * (16 * rounding + in_cells)
     limit = _FEW_DIGITS**2 * rounding
     lost = (outside < limit) & ~spectrum.is_only_dependence(outside.dtype, squares, limit)
-    noise = _per_direction(jnp.where(real, outside, 0), moments, fitted.rank, common)
+    noise = _per_direction(jnp.where(real, outside, 0), moments, fitted.rank, options)
     return noise, fitted.status | flag(lost, Status.UNRESOLVED)
 
 
@@ -180,6 +187,8 @@ def fit_moments(
     standardize: bool = False,
     whiten: bool = False,
     n_rows: ArrayLike | None = None,
+    max_rank: ArrayLike | None = None,
+    n_padding: ArrayLike | None = None,
 ) -> PCAModel:
     """`fit`, from the moments of the rows. Classes, if any, are pooled.
 
@@ -188,11 +197,11 @@ def fit_moments(
     if moments.is_diagonal:
         raise ValueError("PCA needs the full scatter; fit the moments with diagonal=False.")
     moments = pool(moments)
-    count = spectrum.count_axes(n_components, moments.unit.shape[0])
-    found = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count)
+    count = spectrum.count_axes(n_components, moments.unit.shape[0], max_rank)
+    found = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count, max_rank)
     n_rows = moments.unit.shape[0] + 1 if n_rows is None else n_rows
-    options = _Options(standardize, whiten, "moments")
-    return _finish(moments, found, n_rows, variance_fraction, options)[0]
+    options = _Options(standardize, whiten, "moments", variance_fraction, max_rank, n_padding)
+    return _finish(moments, found, n_rows, options)[0]
 
 
 @jit
@@ -214,6 +223,8 @@ def fit(
     solver: str = "auto",
     missing: str | None = None,
     tol: ArrayLike | None = None,
+    max_rank: ArrayLike | None = None,
+    n_padding: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> PCAModel:
     """Find the principal axes of a table.
@@ -238,6 +249,9 @@ def fit(
     tol : float, optional
         The relative residual at which "krylov" stops; by default ``4 sqrt(epsilon)``. For "em",
         the relative distance left to go; by default ``sqrt(epsilon)``, and at least 1e-6.
+    max_rank, n_padding : int, optional
+        Zero the axes past ``max_rank``, and take ``n_padding`` columns of zeros to be absent. Both
+        are traced, so that one program serves many sizes. Not for "em".
 
     Examples
     --------
@@ -247,8 +261,10 @@ def fit(
     (150, 2)
     """
     table = as_table(x, None, weights, dtype)
-    count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features))
+    count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features), max_rank)
     if missing is not None:
+        if max_rank is not None or n_padding is not None:
+            raise ValueError("missing='em' takes neither max_rank nor n_padding.")
         if missing != "em" or n_components is None or variance_fraction is not None:
             raise ValueError("missing must be None, or 'em' with a number for n_components.")
         return _fit_incomplete(table, count, _Options(standardize, whiten, "em"), tol)
@@ -256,17 +272,17 @@ def fit(
     moments = table.moments(diagonal=solver != "covariance")
     frame = _frame(moments, standardize)
     if solver == "covariance":
-        found = spectrum.by_covariance(moments, frame.factor, count)
+        found = spectrum.by_covariance(moments, frame.factor, count, max_rank)
     else:
-        found = spectrum.from_rows(table, frame, count, solver, tol)
-    options = _Options(standardize, whiten, solver)
-    fitted, cancelled = _finish(moments, found, table.n_present, variance_fraction, options)
-    if count == min(table.n_rows, table.n_features) and variance_fraction is None:
+        found = spectrum.from_rows(table, frame, count, max_rank, solver, tol)
+    options = _Options(standardize, whiten, solver, variance_fraction, max_rank, n_padding)
+    fitted, cancelled = _finish(moments, found, table.n_present, options)
+    if count == min(table.n_rows, table.n_features) and variance_fraction is max_rank is None:
         return fitted
 
     def measure() -> tuple[Array, Array]:
         outside = table.squares_outside(frame, fitted.components)
-        return _measured_noise(fitted, moments, outside, standardize)
+        return _measured_noise(fitted, moments, outside, options)
 
     noise, status = cond_if_any(cancelled, measure, (fitted.noise_variance, fitted.status))
     return replace(fitted, noise_variance=noise, status=status)
@@ -293,7 +309,7 @@ def _finish_em(
     total, noise = moments.counts[0], found.noise**2
     pairs = eigen.Eigenpairs((lengths**2 + noise) * total, axes)
     leading = eigen.Spectrum(pairs, 0 * noise, unfinished)
-    fitted = _finish(moments, leading, n_present, None, options)[0]
+    fitted = _finish(moments, leading, n_present, options)[0]
     # The variance is that of the model, not of the cells that happen to be there.
     noise *= total / (total - 1) * _scaling(moments, options.standardize)[1] ** 2
     variance = fitted.explained_variance

@@ -55,11 +55,11 @@ def _frames(moments: Moments) -> tuple[Frame, Frame]:
 
 
 @jit
-def _by_covariance(moments: Moments, count: int) -> eigen.Spectrum:
+def _by_covariance(moments: Moments, count: int, wanted: Any) -> eigen.Spectrum:
     plain, centred = _frames(moments)
     mean = moments.means[0] / plain.unit
     scatter = moments.scaled_scatter * centred.factor * centred.factor[:, None]
-    return eigen.leading_spectrum(scatter + moments.counts[0] * mean * mean[:, None], count)
+    return eigen.leading_spectrum(scatter + moments.counts[0] * mean * mean[:, None], count, wanted)
 
 
 @jit
@@ -78,7 +78,7 @@ def _less_the_mean(moments: Moments, pairs: eigen.Eigenpairs) -> tuple[Array, Ar
 
 @jit
 def _finish(
-    moments: Moments, found: Spectrum, measured: Any, n_present: Any, fraction: Any, by_svd: bool
+    moments: Moments, found: Spectrum, measured: Any, max_ranks: Any, fraction: Any, by_svd: bool
 ) -> SVDModel:
     (values, axes), (plain, centred) = found.pairs, _frames(moments)
     common = plain.unit[0]
@@ -87,7 +87,7 @@ def _finish(
     n_samples, status = residual_dof(moments.counts, moments.status, 0)
     total = jnp.sum(moments.scaled_squares * centred.factor**2)
     n_columns = jnp.sum((moments.scaled_squares > 0) | (moments.means[0] != 0))
-    wanted = jnp.arange(len(values)) < jnp.minimum(n_present, n_columns)
+    wanted = spectrum.within_rank(values, n_columns, *max_ranks)
     if fraction is not None:
         within, flags = spectrum.within_fraction(squares, total, fraction)
         wanted, status = wanted & within.at[0].set(True), status | flags
@@ -123,6 +123,7 @@ def fit(
     weights: ArrayLike | None = None,
     solver: str = "auto",
     tol: ArrayLike | None = None,
+    max_rank: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> SVDModel:
     """Find the leading singular values and vectors of ``x`` (n, d).
@@ -130,16 +131,17 @@ def fit(
     The settings are those of `jdimred.core.pca.fit`.
     """
     table = as_table(x, None, weights, dtype)
-    count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features))
+    count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features), max_rank)
     solver = spectrum.solver_for(table, count, solver)
     moments = table.moments(diagonal=solver != "covariance")
     plain, centred = _frames(moments)
     if solver == "covariance":
-        found = _by_covariance(moments, count)
+        found = _by_covariance(moments, count, max_rank)
     else:
-        found = spectrum.from_rows(table, plain, count, solver, tol)
+        found = spectrum.from_rows(table, plain, count, max_rank, solver, tol)
     squares = table.centred(centred).squares_along(_less_the_mean(moments, found.pairs)[2])
-    return _finish(moments, found, squares, table.n_present, variance_fraction, solver == "svd")
+    max_ranks = (table.n_present, max_rank)
+    return _finish(moments, found, squares, max_ranks, variance_fraction, solver == "svd")
 
 
 def projection(model: SVDModel) -> tuple[Array, Array]:

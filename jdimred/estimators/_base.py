@@ -14,16 +14,18 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from jdimred._numerics.models import FATAL, Status
-from jdimred._runtime import executor
+from jdimred._runtime import executor, padding
 from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import Job, Method
-from jdimred._tables import linear, placement
+from jdimred._tables import linear, placement, shards
 from jdimred._tables.placement import FLOAT64, AnyArray
 from jdimred.estimators import _inputs as inputs, _messages as messages
 
 Class = TypeVar("Class", bound=type)
 
 ESTIMATORS: dict[str, Any] = {}
+# A device table up to this size is copied into a bucket. Its own program would save nothing.
+_SMALL_CELLS = 1 << 20
 
 
 @dataclass_transform()
@@ -239,10 +241,15 @@ class Estimator(TransformerMixin, BaseEstimator):
         return self
 
     def _fitted(self, data: Dataset, schema: Schema) -> Any:
-        job = self._job(data.x.shape[0], schema, 1 if isinstance(data.x, np.ndarray) else None)
-        job = job.for_sparse() if issparse(data.x) else job
+        x, n_rows = data.x, data.x.shape[0]
+        job = self._job(n_rows, schema, None)
+        is_small = isinstance(x, jax.Array) and job.cells <= _SMALL_CELLS
+        if is_copied := isinstance(x, np.ndarray) or (is_small and not shards.is_sharded(x)):
+            job = replace(self._job(n_rows, schema, 1), is_padded=True)
+        job = job.for_sparse() if issparse(x) else job
         job.require_memory()
-        return executor.settle_one(job, lambda job: executor.fit(job, data))
+        job = padding.for_table(job, n_rows, is_copied)
+        return padding.cut(executor.settle_one(job, lambda job: executor.fit(job, data)), job)
 
     def _input_width(self, model: Any, inverse: bool) -> int | None:
         """The columns that the core expects, which are more than the user's if it is padded."""

@@ -13,16 +13,22 @@ from sklearn.metrics import accuracy_score
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime import executor
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Job, Method, Need, Settings, in_float64
-from jdimred._tables import linear, sparse
+from jdimred._runtime.method import Job, Method, Need, Padding, Plan, Settings, in_float64
+from jdimred._tables import linear, placement, sparse
 from jdimred._tables.linear import LinearMap
 from jdimred._tables.placement import AnyArray, precision, to_numpy
 from jdimred.core import folds, gda, lda
-from jdimred.core._solvers import within_class
+from jdimred.core._solvers import discriminant, within_class
 from jdimred.estimators import _inputs as inputs
 from jdimred.estimators._base import Fitted, Projection, Schema, estimator
 from jdimred.estimators._streams import Streaming
-from jdimred.estimators.kernels import OnKernel, kernel_need, retry_kernel
+from jdimred.estimators.kernels import (
+    KERNEL_DIMS,
+    OnKernel,
+    kernel_need,
+    pads_columns,
+    retry_kernel,
+)
 
 
 def decode(codes: AnyArray, classes: np.ndarray) -> AnyArray:
@@ -125,11 +131,10 @@ def _linear_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
         return scores
     if verb == "predict" and (rule := linear.bayes_rule(scores, model.centroids, model.priors)):
         return rule
-    if not is_sparse:
-        return None
-    # The scores are all that classification reads, so it can go on from those.
+    # The scores are all that classification reads, so its program serves any number of columns.
     identity = np.eye(len(scores.axes), dtype=model.xbar.dtype)
-    reduced = replace(model, xbar=0 * identity[0], scalings=identity)
+    unread = dict.fromkeys(_LDA_DIMS)
+    reduced = replace(model, **unread | {"xbar": 0 * identity[0], "scalings": identity})
     return scores._replace(then=partial(executor.apply, getattr(lda, verb), reduced))
 
 
@@ -144,6 +149,34 @@ def _leave_one_out(settings: Settings, rows_per_column: float) -> Any:
     return None if special or rows_per_column < needed else folds.lda_leave_one_out
 
 
+def _absent_classes(job: Job, n_classes: int, most_axes: int) -> Plan:
+    own, priors = job.settings["n_classes"], job.settings["priors"]
+    count, returned = discriminant.count_axes(job.settings["n_components"], own, most_axes)
+    priors = None if priors is None else placement.lengthened(priors, n_classes)
+    settings = {"n_classes": n_classes, "n_components": None, "priors": priors}
+    return Plan(settings, {"c": own, "k": count, "n_components": returned})
+
+
+def _plan_lda(job: Job, n_columns: int, n_classes: int) -> Plan:
+    return _absent_classes(job, n_classes, job.shape[1])
+
+
+def _plan_gda(job: Job, n_columns: int, n_classes: int) -> Plan | None:
+    most_axes = job.settings["n_landmarks"] or job.settings["n_classes"]
+    return _absent_classes(job, n_classes, most_axes) if pads_columns(job, n_columns) else None
+
+
+_DIMS = {"counts": "c", "priors": "c", "centroids": "ck"}
+_DIMS |= {"fisher_ratios": "k", "explained_variance_ratio": "k"}
+_LDA_DIMS = {
+    "means": "cd",
+    "xbar": "d",
+    "scalings": "dk",
+    "structure": "dk",
+    "within_std": "d",
+    "within": "dd",
+}
+_GDA_DIMS = KERNEL_DIMS | {"held_out_centroids": "ck", "held_out_std": "k"}
 _RATIOS = {"fisher_ratios": "s", "explained_variance_ratio": "s"}
 _LDA = Method(
     "LinearDiscriminantAnalysis",
@@ -154,6 +187,7 @@ _LDA = Method(
     retry=_retry,
     memory_needed=_memory_needed,
     linear_map=_linear_map,
+    padding=Padding(_plan_lda, _DIMS | _LDA_DIMS),
     axis_prefix="LD",
     axes={"scalings": ".a", "structure": ".a"} | _RATIOS,
     likeness=_likeness,
@@ -166,6 +200,7 @@ _GDA = Method(
     "classes",
     retry=retry_kernel,
     memory_needed=kernel_need,
+    padding=Padding(_plan_gda, _DIMS | _GDA_DIMS),
     axis_prefix="GD",
     axes={"centroids": ".a"} | _RATIOS,
 )

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from jdimred._numerics import linalg
+from jdimred._numerics.krylov import most_in_krylov_block
 from jdimred._numerics.models import Status
 from jdimred._numerics.table import require_square
-from jdimred._runtime.method import Job, Method, Need, Settings, in_float64
+from jdimred._runtime import executor
+from jdimred._runtime.method import Job, Method, Need, Padding, Plan, Settings, in_float64
 from jdimred._tables import placement
 from jdimred.core import kernel_pca
 from jdimred.core._solvers import kernels
@@ -33,6 +35,19 @@ def kernel_need(job: Job) -> Need:
         cells += by_class
         what = f"{n_classes:,} classes in a space of {size:,} kernel values"
     return Need(cells, what, "Pass a smaller n_landmarks.")
+
+
+def takes_zero_columns(kernel: Any, gamma: Any) -> bool:
+    """Whether columns of zeros leave this kernel as it is, and need no width of their own."""
+    return kernel in ("rbf", "poly", "linear") and not np.ndim(gamma)
+
+
+def pads_columns(job: Job, n_columns: int) -> bool:
+    same = n_columns == job.shape[1]
+    return same or takes_zero_columns(job.settings["kernel"], job.settings["gamma"])
+
+
+KERNEL_DIMS = {"origin": "d", "basis": ".d", "dual_coef": ".k"}
 
 
 class OnKernel(Projection):
@@ -96,6 +111,20 @@ class OnKernel(Projection):
             "key": None if self.random_state is None else inputs.key(self.random_state),
         }
 
+    def _evaluate(self, verb: str, table: Any) -> Any:
+        model, room = self.model_, placement.bucket_for_columns(table.shape[1])
+        on_host = isinstance(table, np.ndarray) and isinstance(model.basis, np.ndarray)
+        if (
+            on_host
+            and room
+            and takes_zero_columns(model.kernel.form, model.gamma)
+            and not placement.is_large(table)
+        ):
+            basis = placement.padded(model.basis, (len(model.basis), room))
+            model = replace(model, basis=basis, origin=placement.padded(model.origin, (room,)))
+            table = placement.padded(table, (len(table), room))
+        return executor.apply(getattr(self._method.core, verb), model, table)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
@@ -122,11 +151,26 @@ class _ByBasisRow(Fitted):
             return placement.resized(values, -2, int(np.max(model.n_basis)))
 
 
-@estimator(
-    Method(
-        "KernelPCA", kernel_pca, retry=retry_kernel, memory_needed=kernel_need, axis_prefix="KPC"
-    )
+def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
+    if not pads_columns(job, n_columns):
+        return None
+    if (count := job.settings["n_components"]) is None:
+        return Plan({}, {})
+    spare = {"n_components": most_in_krylov_block(count), "max_rank": np.asarray(count, np.int32)}
+    return Plan(spare, {"k": count})
+
+
+_KERNEL_PCA = Method(
+    "KernelPCA",
+    kernel_pca,
+    retry=retry_kernel,
+    memory_needed=kernel_need,
+    padding=Padding(_spare_axes, KERNEL_DIMS | {"eigenvalues": "k", "eigenvectors": ".k"}),
+    axis_prefix="KPC",
 )
+
+
+@estimator(_KERNEL_PCA)
 class KernelPCA(OnKernel):
     """Principal component analysis in the feature space of a kernel.
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
-from jdimred._runtime.method import Method, skipping_nan
+from jdimred._runtime.method import Method, Padding, Plan, skipping_nan
 from jdimred._tables.linear import LinearMap
 from jdimred._tables.placement import AnyArray
 from jdimred.core import scaler
@@ -29,7 +29,16 @@ def _linear_map(model: Any, verb: str, is_sparse: bool) -> LinearMap:
 
 
 _SCALER = Method(
-    "StandardScaler", scaler, "none", "columns", True, retry=skipping_nan, linear_map=_linear_map
+    "StandardScaler",
+    scaler,
+    "none",
+    "columns",
+    True,
+    retry=skipping_nan,
+    linear_map=_linear_map,
+    padding=Padding(
+        lambda *_: Plan({}, {}), dict.fromkeys(("mean", "var", "scale", "n_samples_seen"), "d")
+    ),
 )
 
 

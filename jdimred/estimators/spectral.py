@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
+from jdimred._numerics import eigen
+from jdimred._numerics.krylov import most_in_krylov_block
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Job, Method, Need, Settings, in_float64
+from jdimred._runtime.method import Job, Method, Need, Padding, Plan, Settings, in_float64
 from jdimred._tables import placement
 from jdimred._tables.linear import LinearMap
 from jdimred._tables.placement import AnyArray
@@ -57,6 +59,30 @@ def _memory_needed(job: Job) -> Need:
     return Need(3 * size**2 + count * n_features + rows, what, way)
 
 
+def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
+    if job.settings.get("missing"):
+        return None
+    count, solver, (n_rows, n_features) = (
+        job.settings["n_components"],
+        job.settings["solver"],
+        job.shape,
+    )
+    if solver == "auto":
+        solver = spectrum.choose_solver(n_rows, n_features, count or min(job.shape))
+    settings: Settings = {"solver": solver}
+    if job.method.core is pca:
+        settings["n_padding"] = np.asarray(n_columns - n_features, np.int32)
+    if count:
+        most = most_in_krylov_block(count) if solver == "krylov" else eigen.most_in_block(count)
+        if solver == "covariance" and eigen.is_direct(n_columns, most):
+            most = n_columns
+        settings |= {
+            "n_components": min(most, n_rows, n_columns),
+            "max_rank": np.asarray(count, np.int32),
+        }
+    return Plan(settings, {"k": count or n_features})
+
+
 def _pca_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
     if verb != "transform":
         return None
@@ -71,6 +97,7 @@ def _svd_map(model: Any, verb: str, is_sparse: bool) -> LinearMap:
     return LinearMap(centre, axes if verb == "transform" else axes / (values + (values == 0)))
 
 
+_DIMS = dict.fromkeys(("singular_values", "explained_variance", "explained_variance_ratio"), "k")
 _SVD = Method(
     "TruncatedSVD",
     svd,
@@ -79,6 +106,7 @@ _SVD = Method(
     retry=_retry,
     memory_needed=_memory_needed,
     linear_map=_svd_map,
+    padding=Padding(_spare_axes, _DIMS | {"components": "kd"}),
     axis_prefix="SV",
 )
 _VARIANCES = {"explained_variance": "s", "explained_variance_ratio": "s"}
@@ -88,6 +116,7 @@ _PCA = replace(
     core=pca,
     statistic="moments",
     linear_map=_pca_map,
+    padding=Padding(_spare_axes, _DIMS | {"components": "kd", "mean": "d", "scale": "d"}),
     axis_prefix="PC",
     axes={"components": "a.", "loadings": ".a"} | _VARIANCES,
 )

@@ -62,7 +62,7 @@ def _attempt(job: Job, data: Dataset, weights: np.ndarray, shortcut: bool) -> Re
     y, settings = executor.padded_vectors(data, n_rows, dtype)[0], job.settings | {"record": record}
     stack = placement.padded(weights, (placement.round_up(count), n_rows), dtype)
     with placement.precision(dtype):
-        x = jax.device_put(placement.extended(data.x, job.shape))
+        x = jax.device_put(executor.extended(data.x, job.shape))
         if not shortcut:
             run = partial(programs.call, _of_weights, job.arguments(x, y), settings=settings)
             return batches.in_chunks(lambda at: run(stack[at]), count, job.cells * dtype.itemsize)

@@ -117,7 +117,7 @@ def cross_validate(
         folds = split(problem, cv, random_state)
         candidates = [clone(estimator).set_params(**own) for own in params]
         identity = np.arange(len(problem), dtype=np.int32)[None]
-        scorer = Scorer(candidates, problem, folds, scoring)
+        scorer = Scorer(candidates, problem, folds, scoring, runs_once=True)
         scores, predictions = scorer(identity)
         means = scores[0].mean(axis=1)
         if grid is not None and np.isnan(means).all():

@@ -24,7 +24,7 @@ from sklearn.utils import get_tags
 from jdimred._numerics.models import FATAL, Status
 from jdimred._numerics.moments import Moments
 from jdimred._numerics.table import as_table
-from jdimred._runtime import batches, executor, programs
+from jdimred._runtime import batches, executor, padding, programs
 from jdimred._runtime.method import Job, Method, Settings
 from jdimred._runtime.programs import Fixed
 from jdimred._runtime.progress import tracked
@@ -42,6 +42,8 @@ Real = list[Settings]
 _MIN_SWEEP = 8
 IMPRECISE = int(Status.UNRESOLVED | Status.NOT_CONVERGED)
 _MAX_SCATTER_CELLS = 1 << 26
+# A few milliseconds, beside the second or two that another program would take to compile.
+_CHEAP_PRODUCTS = 1 << 27
 
 
 def _output(method: Method, model: Any, x: Array) -> tuple[Array, Array]:
@@ -151,16 +153,42 @@ class _Outputs(NamedTuple):
     status: int
 
 
-def _sweeps(candidates: list[list[Estimator]], problem: Problem, folds: Folds) -> list[_Sweep]:
-    grouped, dtype = defaultdict(list), placement.result_dtype(problem.x)
-    for index, steps in enumerate(candidates):
-        schema, jobs = Schema(problem.x.shape[1], None, problem.classes, dtype), list[Job]()
-        for step in steps:
-            job = step._job(folds.most_training_rows, schema, 2)
-            lets_nan_by = any(later._missing_advice is None for later in steps[len(jobs) + 1 :])
-            jobs.append((lets_nan_by and job.retry_more_precisely(Status.NON_FINITE)) or job)
-            width = job.settings.get("n_components") or schema.n_features
-            schema = replace(schema, n_features=width)
+def _jobs(steps: list[Estimator], problem: Problem, folds: Folds) -> list[Job]:
+    dtype = placement.result_dtype(problem.x)
+    schema, jobs = Schema(problem.x.shape[1], None, problem.classes, dtype), list[Job]()
+    for step in steps:
+        job = step._job(folds.most_training_rows, schema, 2)
+        lets_nan_by = any(later._missing_advice is None for later in steps[len(jobs) + 1 :])
+        jobs.append((lets_nan_by and job.retry_more_precisely(Status.NON_FINITE)) or job)
+        schema = replace(schema, n_features=job.settings.get("n_components") or schema.n_features)
+    return jobs
+
+
+def _shared(jobs: list[Job], n_columns: int, n_classes: int) -> list[Job] | None:
+    """The steps for a padded table, each taking the spare axes of the one before, if they can."""
+    found = []
+    for job in jobs:
+        # Columns of zeros have a likelihood, but do not change a class.
+        ignores_zeros = n_classes or n_columns == job.shape[1]
+        if not ignores_zeros or not (wider := padding.shared(job, n_columns, n_classes)):
+            return None
+        found.append(wider)
+        n_columns = wider.settings.get("n_components") or n_columns
+    return found
+
+
+def _buckets(problem: Problem, folds: Folds) -> list[tuple[int, int, int]]:
+    """Held-out rows, columns and classes to pad to, coarsest first. The last pads only rows."""
+    longest, n_features, n_classes = int(folds.sizes.max()), problem.x.shape[1], problem.n_classes
+    fine = (placement.round_up(longest, 4 if longest > 64 else 1), n_features, n_classes)
+    rows, room = placement.power_of_four(max(longest, 64)), placement.round_up(max(n_features, 16))
+    is_cheap = len(folds) * room**2 * (rows + room) <= _CHEAP_PRODUCTS
+    return [(rows, room, -(-n_classes // 12) * 12)] * (is_cheap and n_classes > 0) + [fine]
+
+
+def _sweeps(candidates: list[list[Job]]) -> list[_Sweep]:
+    grouped = defaultdict(list)
+    for index, jobs in enumerate(candidates):
         fixed, traced = zip(*(programs.split(job.settings) for job in jobs), strict=True)
         layout = tuple(tuple((k, np.shape(v)) for k, v in part.items()) for part in traced)
         kinds = tuple((job.method, job.shape, job.width) for job in jobs)
@@ -188,17 +216,31 @@ def _padded_rows(parts: list[np.ndarray], size: int) -> tuple[np.ndarray, np.nda
 
 
 class HeldOut:
-    """The outputs (P, G, held-out rows, K) of G candidates under P orders."""
+    """The outputs (P, G, held-out rows, K) of G candidates under P orders.
 
-    def __init__(self, candidates: list[list[Estimator]], problem: Problem, folds: Folds) -> None:
+    If it ``runs_once``, it pads more, so that tables of many shapes share few programs.
+    """
+
+    def __init__(
+        self, candidates: list[list[Estimator]], problem: Problem, folds: Folds, runs_once: bool
+    ) -> None:
         self._problem, self._folds, self._count = problem, folds, len(candidates)
-        self._sweeps, self._reported = _sweeps(candidates, problem, folds), 0
-        self._dtype = placement.result_dtype(problem.x)
-        longest = int(folds.sizes.max())
-        self._test_rows = placement.round_up(longest, 4 if longest > 64 else 1)
+        self._dtype, self._reported = placement.result_dtype(problem.x), 0
+        jobs, buckets = (
+            [_jobs(steps, problem, folds) for steps in candidates],
+            _buckets(problem, folds),
+        )
+        chosen = buckets[-1]
+        for bucket in buckets * runs_once:
+            if all(wider := [_shared(own, *bucket[1:]) for own in jobs]):
+                jobs, chosen = [own or [] for own in wider], bucket
+                break
+        self._sweeps, (self._test_rows, n_columns, self._n_classes) = _sweeps(jobs), chosen
+        self._is_coarse = chosen != buckets[-1]
         size = placement.round_up(max(len(problem), 256))
+        size = max(len(folds) * self._test_rows, len(problem)) if self._is_coarse else size
         with placement.precision(self._dtype):
-            x = placement.extended(problem.x, (size, problem.x.shape[1]))
+            x = executor.extended(problem.x, (size, n_columns))
             self._data = jax.device_put((x, lengthened(problem.weights, size, self._dtype)))
 
     def __call__(self, orders: np.ndarray) -> np.ndarray | None:
@@ -211,10 +253,10 @@ class HeldOut:
             messages.warn_of_refits(status & ~self._reported, "folds")
             self._reported |= status
             outputs[:, sweep.candidates] = found
-        return outputs
+        return outputs[..., : self._problem.n_classes or 1]
 
     def _empty(self, n_orders: int, n_candidates: int) -> np.ndarray:
-        each = (len(self._folds.held_out), self._problem.n_classes or 1)
+        each = (len(self._folds.held_out), self._n_classes or 1)
         return np.empty((n_orders, n_candidates, *each), self._dtype)
 
     def _run(self, sweep: _Sweep, orders: np.ndarray) -> _Outputs:
@@ -222,7 +264,7 @@ class HeldOut:
         job, tall = sweep.jobs[0], len(folds.held_out) - folds.sizes.max() >= n_features
         merges = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings)
         with placement.precision(*(job.dtype for job in sweep.jobs)):
-            if merges and tall and folds.trains is None:
+            if merges and (tall or self._is_coarse) and folds.trains is None:
                 if job.method.leave_one_out and folds.sizes.max() == 1 and not any(sweep.swept):
                     rows_per_column = (weights.sum() - weights.max()) / n_features
                     if formula := job.method.leave_one_out(job.settings, rows_per_column):
@@ -234,7 +276,7 @@ class HeldOut:
             return self._by_refit(sweep, orders, units, out)
 
     def _by_moments(self, sweep: _Sweep, orders: np.ndarray) -> _Outputs:
-        folds, n_features = self._folds, self._problem.x.shape[1]
+        folds, n_features = self._folds, self._data[0].shape[1]
         tests, present = _padded_rows(np.split(folds.held_out, folds.starts[1:]), self._test_rows)
         labels = self._problem.codes[tests]
 

@@ -41,7 +41,14 @@ class Scorer:
     If ``pooled``, every fold has the score of all folds' predictions together.
     """
 
-    def __init__(self, candidates: list[Any], problem: Problem, folds: Folds, scoring: Any) -> None:
+    def __init__(
+        self,
+        candidates: list[Any],
+        problem: Problem,
+        folds: Folds,
+        scoring: Any,
+        runs_once: bool = False,
+    ) -> None:
         self._candidates, self._problem, self._folds = candidates, problem, folds
         self._scoring, self._compiled = scoring, None
         self.pooled = scorers.needs_pooling(candidates[0], scoring, problem, folds)
@@ -50,7 +57,7 @@ class Scorer:
         compiles = len(steps) == len(candidates) and replayable and not issparse(problem.given)
         compiles = compiles and len(folds.held_out) * problem.n_classes * len(steps) <= _MAX_OUTPUTS
         if compiles and not executor.must_narrow(placement.result_dtype(problem.x)):
-            self._compiled = HeldOut(steps, problem, folds)
+            self._compiled = HeldOut(steps, problem, folds, runs_once)
 
     def __call__(self, orders: np.ndarray) -> Scores:
         outputs = None if self._compiled is None else self._compiled(orders)

@@ -74,10 +74,10 @@ def recording(mode):
     calls, stored = [], programs._program
 
     def program(function, fixed, stacked, options, layout):
-        jitted = stored(function, fixed, stacked, options, layout)
+        jitted = stored(function, fixed, stacked, options, layout).jitted
 
         def call(*arrays):
-            key = (function, fixed, stacked, options, layout, jax.enable_x64.value)
+            key = (function, fixed, stacked, options, layout)
             if key not in _compiled:
                 _compiled[key] = compile_for_h100(jitted, *arrays)
             _entries.clear(), _trips.clear()

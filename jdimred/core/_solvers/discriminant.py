@@ -24,6 +24,7 @@ class Classes(NamedTuple):
     counts: Array
     priors: Array
     divisor: Array
+    max_rank: Array
     status: Array
 
 
@@ -58,7 +59,8 @@ def weigh_classes(counts: Array, priors: ArrayLike | None, status: Array) -> Cla
         shares = jnp.where(counts > 0, shares, 0)
     status = unless_fatal(status, flag(jnp.sum(shares > 0) < 2, Status.TOO_FEW_CLASSES))
     divisor, status = residual_dof(counts, status, jnp.sum(counts > 0, dtype=counts.dtype))
-    return Classes(counts, shares * reciprocal(jnp.sum(shares)), divisor, status)
+    priors = shares * reciprocal(jnp.sum(shares))
+    return Classes(counts, priors, divisor, jnp.sum(shares > 0) - 1, status)
 
 
 def column_scales(within_std: Array, gap: Array) -> tuple[Array, Array]:
@@ -119,7 +121,7 @@ def fisher_axes(between: Array, solved: Array, classes: Classes, count: int, noi
 
 
 def _wanted(classes: Classes, count: int) -> Array:
-    return jnp.arange(count) < jnp.sum(classes.priors > 0) - 1
+    return jnp.arange(count) < classes.max_rank
 
 
 def axes_of(factor: Array, solved: Array, ridge: ArrayLike, classes: Classes, count: int) -> Axes:

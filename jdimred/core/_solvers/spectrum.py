@@ -1,5 +1,6 @@
 """Four ways to the leading eigenpairs of the scatter of centred, scaled rows."""
 
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,8 +23,8 @@ from jdimred.core.moments import Moments
 SOLVERS = ("covariance", "gram", "krylov", "svd")
 
 
-def count_axes(n_components: int | None, most: int) -> int:
-    if n_components is None:
+def count_axes(n_components: int | None, most: int, max_rank: Any = None) -> int:
+    if n_components is None or (max_rank is not None and n_components > most):
         return most
     if not isinstance(n_components, int) or not 1 <= n_components <= most:
         raise ValueError(
@@ -31,6 +32,11 @@ def count_axes(n_components: int | None, most: int) -> int:
             "A share of the variance goes in `variance_fraction`."
         )
     return n_components
+
+
+def within_rank(values: Array, *bounds: Any) -> Array:
+    """Which values come within each of the bounds on the rank that is not None."""
+    return jnp.arange(len(values)) < reduce(jnp.minimum, [b for b in bounds if b is not None])
 
 
 def within_fraction(values: Array, total: Array, fraction: ArrayLike) -> tuple[Array, Array]:
@@ -87,13 +93,13 @@ def solver_for(table: Table, count: int, solver: str) -> str:
 
 
 @jit
-def by_covariance(moments: Moments, factor: Array, count: int) -> Spectrum:
-    return eigen.leading_spectrum(moments.scaled_scatter * factor * factor[:, None], count)
+def by_covariance(moments: Moments, factor: Array, count: int, wanted: Any) -> Spectrum:
+    return eigen.leading_spectrum(moments.scaled_scatter * factor * factor[:, None], count, wanted)
 
 
 @jit
-def _left_spectrum(square: Array, count: int) -> Spectrum:
-    found = eigen.leading_spectrum(square, min(count, len(square)))
+def _left_spectrum(square: Array, count: int, wanted: Any) -> Spectrum:
+    found = eigen.leading_spectrum(square, min(count, len(square)), wanted)
     padded = (jnp.zeros((count, *v.shape[1:]), v.dtype).at[: len(v)].set(v) for v in found.pairs)
     return found._replace(pairs=Eigenpairs(*padded))
 
@@ -117,16 +123,18 @@ def _by_svd(table: Table, frame: Frame, count: int) -> Spectrum:
     return _singular_pairs(matrix, count)
 
 
-def from_rows(table: Table, frame: Frame, count: int, solver: str, tol: Any) -> Spectrum:
+def from_rows(
+    table: Table, frame: Frame, count: int, wanted: Any, solver: str, tol: Any
+) -> Spectrum:
     """The leading eigenpairs of ``Z' Z``, by a solver that reads the rows."""
     fixed = table.without_gradient(), lax.stop_gradient(frame)
     z = fixed[0].centred(fixed[1])
     if solver == "gram":
-        left = _left_spectrum(z.gram(), count)
+        left = _left_spectrum(z.gram(), count, wanted)
         found = eigen.with_axes(left, z.combine(left.pairs.vectors))
     elif solver == "svd":
         found = _by_svd(*fixed, count)
     else:
         tol = 4 * eps(table.dtype) ** 0.5 if tol is None else lax.stop_gradient(tol)
-        found = z.krylov(count, tol)
+        found = z.krylov(count, tol, wanted)
     return found._replace(pairs=table.differentiable(frame, found.pairs))

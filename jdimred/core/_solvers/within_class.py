@@ -118,12 +118,25 @@ def is_real_direction(variance: Any, squares: Any, rounding: Any) -> Any:
     return (variance >= DEPENDENT) | significant
 
 
+def _is_underdetermined(shrinkage: Array, n_active: Array, divisor: Array) -> Array:
+    """With fewer degrees of freedom than columns, some direction separates any labelling.
+
+    Classical LDA ignores such directions. With enough rows they are real, and dominate.
+    """
+    return (shrinkage == 0) & (divisor < n_active)
+
+
 def _spectral(
-    pairs: eigen.Eigenpairs, rows: Array, signal: Array, shrinkage: Array, underdetermined: Array
+    pairs: eigen.Eigenpairs,
+    rows: Array,
+    signal: Array,
+    shrinkage: Array,
+    n_active: Array,
+    divisor: Array,
 ) -> tuple[Array, Array]:
     """``rows @ inv(W)`` without the `DEPENDENT` directions that hold no ``signal``; W's rank."""
     values, vectors = pairs
-    rounding = len(values) * eps(values.dtype) * values[0]
+    rounding = jnp.minimum(n_active, len(values)) * eps(values.dtype) * values[0]
     real = values > rounding
     vectors = vectors * real[:, None]
 
@@ -135,8 +148,8 @@ def _spectral(
     (along, outside), (signal_along, signal_outside) = split(rows), split(signal)
     variances = (1 - shrinkage) * values + shrinkage
     inverse = reciprocal(real * variances) * counts(variances, jnp.sum(signal_along**2, axis=0))
-    null_counts = counts(shrinkage, jnp.sum(signal_outside**2)) & ~underdetermined
-    null_counts &= jnp.sum(real) < rows.shape[1]
+    null_counts = counts(shrinkage, jnp.sum(signal_outside**2)) & (jnp.sum(real) < n_active)
+    null_counts &= ~_is_underdetermined(shrinkage, n_active, divisor)
     null_weight = null_counts / jnp.maximum(shrinkage, eps(values.dtype) ** 0.5)
     return matmul(along * inverse, vectors) + null_weight * outside, jnp.sum(real)
 
@@ -185,16 +198,14 @@ def solve(
     square = arithmetic.gram(within) if wide else within
     n_active, least = jnp.sum(active, dtype=dtype), eps(dtype) ** 0.5
     amount = _shrinkage(rule, classes, active, lambda: jnp.sum(square**2), current().avoids_waits)
-    # With fewer degrees of freedom than columns, some direction separates any labelling.
-    # Classical LDA ignores such directions. With enough rows they are real, and dominate.
-    underdetermined = (amount == 0) & (divisor < n_active)
+    underdetermined = _is_underdetermined(amount, n_active, divisor)
 
     def spectral() -> tuple[Array, Array]:
         values, vectors = eigen.leading_eigenpairs(square, square.shape[0])
         if wide:
             vectors = matmul(vectors * reciprocal(safe_sqrt(values))[:, None], within)
         pairs = eigen.Eigenpairs(values, vectors)
-        solved, rank = _spectral(pairs, rows * active, signal * active, amount, underdetermined)
+        solved, rank = _spectral(pairs, rows * active, signal * active, amount, n_active, divisor)
         lacks_rank = (rank < jnp.minimum(divisor, n_active)) & (amount < least)
         return solved, lacks_rank & (eps(dtype) > DEPENDENT)
 

@@ -248,7 +248,7 @@ class Placed:
         if is_small or not problem.n_classes:
             # Constant columns change nothing, and save compiling for every width.
             width = placement.round_up(max(width, 16)) if is_small else width
-            x = placement.extended(x, (len(x), width), dtype)
+            x = executor.extended(x, (len(x), width), dtype)
         if not problem.n_classes:
             self.target = centred_target(Dataset(x, problem.y, problem.weights)).astype(dtype)
             if isinstance(x, jax.Array):
@@ -289,9 +289,7 @@ class Placed:
         weights = lengthened(self.task.problem.weights[chosen], size, self.dtype)
         if in_windows:
             return (executor.table_for(x) or HostTable)(x, labels, weights)
-        return jax.device_put(
-            ArrayTable(placement.extended(x, (size, x.shape[1])), weights, labels)
-        )
+        return jax.device_put(ArrayTable(executor.extended(x, (size, x.shape[1])), weights, labels))
 
     def copy_of(self, chosen: np.ndarray, room: int) -> Table:
         """These rows alone, in a shape that any ``room`` rows share."""

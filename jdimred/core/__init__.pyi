@@ -1,0 +1,22 @@
+from . import (
+    columns as columns,
+    correlation as correlation,
+    diagnostics as diagnostics,
+    factor as factor,
+    folds as folds,
+    forest as forest,
+    gda as gda,
+    kernel_pca as kernel_pca,
+    lda as lda,
+    moments as moments,
+    neighbours as neighbours,
+    pca as pca,
+    quality as quality,
+    rotation as rotation,
+    scaler as scaler,
+    selection as selection,
+    svd as svd,
+    tsne as tsne,
+    umap as umap,
+)
+from ._status import FATAL as FATAL, Status as Status
