@@ -78,7 +78,7 @@ def _programs(request):
     quick = not any(name in request.module.__name__ for name in _OPTIMISED)
     jax.config.update("jax_disable_most_optimizations", quick)
     # Another tuning also keeps the programs of the two kinds of module apart.
-    changes = {"small_programs": (1 << 62,)} if quick else {}
+    changes = {"usual_opt_level": 0} if quick else {}
     if platform := request.config.getoption("--platform"):
         changes["platform"] = platform
     with tuning(**changes):

@@ -35,8 +35,9 @@ class Tuning:
     limit_blas: bool = True
     has_float64: bool = True
     compiler_options: tuple[tuple[str, Any], ...] = ()
-    # Programs of up to this many cells are optimised at level 0, and at level 1.
-    small_programs: tuple[int, ...] = (1 << 12, 1 << 16)
+    # On a CPU, level 1 compiles in under half the time of XLA's own 3, and products run as fast.
+    usual_opt_level: int = 1
+    max_unoptimised_cells: int = 1 << 12
     # Whether elementwise work is written out before products read it.
     materializes: bool = True
     # Whether a scatter-add is quick and repeatable, and a loop quicker than a sort.
@@ -100,15 +101,14 @@ class Tuning:
         rows = min(max(self.tile_bytes // (width * itemsize), 256), self.max_tile_rows)
         return 1 << (rows.bit_length() - 1)
 
-    def opt_level(self, cells: int) -> int | None:
-        """How hard to optimise a program so small that compilation is nearly all its cost."""
-        return next((at for at, most in enumerate(self.small_programs) if cells <= most), None)
+    def opt_level(self, cells: int) -> int:
+        """How hard to optimise a program of this size."""
+        return self.usual_opt_level * (cells > self.max_unoptimised_cells)
 
 
 _TPU = Tuning(
     platform="tpu",
     has_float64=False,
-    small_programs=(),
     materializes=False,
     is_sequential=False,
     tile_bytes=256 << 20,

@@ -20,6 +20,8 @@ Fixed = tuple[tuple[str, Any], ...]
 # Each CPU program holds hundreds of memory maps. Linux allows a process 65,530, and the
 # compiler crashes beyond that.
 _MAX_PROGRAMS = 160
+# The compiler's own choices, which only loops of much elementwise work repay.
+OWN_OPT_LEVEL = 3
 _had_threads = _lost_threads = False
 
 
@@ -79,7 +81,7 @@ def _program(function: Any, fixed: Fixed, stacked: bool, options: Any, layout: A
     """The compiled function for one ``layout`` of arrays, which JAX frees once it is evicted."""
     tuned, opt_level, donates = options
     chosen = dict(tuned.compiler_options)
-    if tuned.small_programs and opt_level is not None:
+    if tuned.on_host and opt_level != OWN_OPT_LEVEL:
         chosen["xla_backend_optimization_level"] = opt_level
         chosen |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     invoke = partial(_invoke, function, fixed, stacked)
@@ -110,7 +112,9 @@ def _run(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return _invoke(function, fixed, stacked, *arrays)
     layout = _context(), structure, *map(_kind, leaves)
-    program = _program(function, fixed, stacked, (current(), opt_level, donates), layout)
+    tuned = current()
+    opt_level = tuned.usual_opt_level if opt_level is None else opt_level
+    program = _program(function, fixed, stacked, (tuned, opt_level, donates), layout)
     # Inside the user's own `jit`, a program with compiler options cannot be traced, only run.
     with jax.core.eval_context():
         return program(*arrays)

@@ -23,7 +23,7 @@ from jdimred.estimators import _inputs as inputs
 from jdimred.estimators._base import Fitted, Schema, estimator
 from jdimred.estimators.selection._base import SupervisedSelector, centred_target, how_many
 
-_CHEAP_CELLS = 1 << 18
+_CHEAP_CELLS = _FEW_DRAWS = 1 << 18
 
 
 def _binned(data: Dataset, n_classes: int) -> _bins.Binned:
@@ -146,7 +146,7 @@ class ForestSelector(SupervisedSelector):
         self._require_usable(int(table.status), data, schema.names)
         # Unoptimised, the loops run three times slower, which only a few trees can afford.
         draws, key = len(table.bins) * n_trees, inputs.key(self.random_state)
-        opt_level = current().opt_level(max(draws // 4, min(draws, 1 << 16)))
+        opt_level = current().opt_level(draws) if draws <= _FEW_DRAWS else programs.OWN_OPT_LEVEL
         choice = {"n_features_to_select": count, "threshold": threshold}
         with placement.precision(FLOAT32), in_stages(opt_level):
             found = forest.grow_trees(table, key, limits, n_trees, **settings)[1]  # type: ignore[arg-type]
