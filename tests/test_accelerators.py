@@ -73,7 +73,8 @@ def test_in_a_batch_only_the_rare_and_the_bad_members_differ(rng):
         close(found, [*(GDA().fit(x, y).gamma_ for x, y in zip(xs[:2], ys, strict=False)), np.nan])
 
 
-def test_a_factorisation_that_needs_a_larger_ridge_gets_it(called, rng, monkeypatch):
+def test_a_factorisation_that_needs_a_larger_ridge_gets_it(called, rng, monkeypatch, tuned):
+    tuned(workers=6)  # Keeps the patched programs apart from the others.
     x, y = labelled(rng, 90, 6)
     x = np.hstack([x, x, x]).astype(np.float32)
     monkeypatch.setattr(linalg, "least_ridge", lambda dtype: 1e-12)
@@ -191,7 +192,7 @@ _ON_DEVICE = {
 
 @pytest.mark.parametrize("name", _ON_DEVICE)
 def test_a_table_on_the_device_stays_there(name, rng, monkeypatch):
-    x, y = labelled(rng, 256, 16)
+    x, y = labelled(rng, 256, 32)
     x, fetched = x.astype(np.float32), []
 
     def noting(convert):

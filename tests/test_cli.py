@@ -233,5 +233,5 @@ def test_help_does_not_load_jax(tmp_path):
 def test_compiled_programs_are_kept_in_the_users_cache(tmp_path):
     done = process("-m", "jdimred", "pca", "iris", cache=tmp_path)
     assert ("PC1" in done.stdout, done.stderr) == (True, "")
-    assert listing(tmp_path / "jdimred")
+    assert listing(tmp_path / "jdimred/programs")
     assert re.search(r"jax +0\.\d+.*Device +\d+ x ", run("info"), re.DOTALL)

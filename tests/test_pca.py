@@ -51,7 +51,8 @@ def test_krylov_finds_an_axis_that_its_sample_does_not_show(rng):
     close(PCA(1, svd_solver="krylov").fit(x).explained_variance_, [20000 / 8999], 1e-4)
 
 
-def test_krylov_that_does_not_converge_gives_way_to_a_direct_solver(monkeypatch, rng):
+def test_krylov_that_does_not_converge_gives_way_to_a_direct_solver(monkeypatch, rng, tuned):
+    tuned(workers=5)  # Keeps the patched program apart from the others.
     monkeypatch.setattr(krylov, "_MAX_ROUNDS", 1)
     variances = 1 / np.arange(1, 31)
     x, _ = with_spectrum(rng, 100, 37, variances)

@@ -3,18 +3,20 @@
 import hashlib
 import json
 import os
+import sys
 import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from platform import machine
 from typing import Any
 
 import jax
-
-from jdimred._numerics.cache import cache_folder, processor
+import numpy as np
 
 _UNBOUNDED = 1 << 62
+_USUAL = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,23 @@ PROFILES = {profile.platform: profile for profile in (Tuning(), _GPU, _TPU)}
 
 # Part of the key of every `jax.jit`, so that a change traces anew.
 overrides = jax.make_user_context(())
+
+
+def cache_folder() -> Path | None:
+    """Where tunings and programs are kept. ``JDIMRED_CACHE`` moves it, or is "off"."""
+    chosen = os.environ.get("JDIMRED_CACHE")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or _USUAL, "jdimred")
+    return None if chosen == "off" else Path(os.path.expanduser(chosen or usual))
+
+
+@cache
+def processor() -> list[object]:
+    """What tells this processor from another, since clusters share their home folders."""
+    listing = Path("/proc/cpuinfo")
+    first = listing.read_text().partition("\n\n")[0] if listing.exists() else ""
+    features = ("model name", "flags", "Features", "CPU part")
+    lines = [line for line in first.splitlines() if line.startswith(features)]
+    return [machine(), os.cpu_count(), np.show_config("dicts")["SIMD Extensions"], lines]
 
 
 def tuning_file(device: Any) -> Path | None:

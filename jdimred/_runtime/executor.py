@@ -193,7 +193,9 @@ def fit(job: Job, data: Dataset) -> Any:
         offset = np.zeros(x.shape[1]) if issparse(x) else centre(data, job.shiftable)
         narrow = replace(data, x=x.astype(FLOAT32) if issparse(x) else narrowed(x, offset))
         model = fit(replace(job, data_dtype=FLOAT32), narrow)
-        return placement.shifted(placement.cast(model, FLOAT64), offset)
+        return placement.shifted(
+            placement.cast(model, FLOAT64), placement.padded(offset, job.shape[1:])
+        )
     with placement.precision(dtype), on_device_of(x), sharing_cores(job.largest_factorisation):
         if isinstance(x, jax.Array) and shards.is_sharded(x):
             return _fit_sharded(job, x, data)
@@ -207,15 +209,41 @@ def fit(job: Job, data: Dataset) -> Any:
                 if not leaf.ndim:
                     leaf.copy_to_host_async()
             return model
-        kind = sparse.SparseTable if issparse(x) else table_for(x) if job.reads_table else None
-        if kind and not issparse(x) and n_rows >= x.shape[1] and n_rows != job.width:
+        if issparse(x):
+            y, weights = padded_vectors(data, n_rows, dtype)
+            return placement.to_host(run(job, sparse.SparseTable(x, y, weights), y, weights), False)
+        kind = table_for(x) if job.reads_table else None
+        if kind and n_rows >= x.shape[1] and n_rows != job.width:
             # Only the weights and labels are padded, which costs next to nothing.
             n_rows = placement.power_of_four(n_rows)
         y, weights = padded_vectors(data, n_rows, dtype)
-        if kind is sparse.SparseTable:
-            return placement.to_host(run(job, kind(x, y, weights), y, weights), copy=False)
+
         table = kind(x, y, weights, job.shape[1]) if kind else placement.padded(x, job.shape)
         return placement.to_host(run(job, table, y, weights), copy=kind is None)
+
+
+def _corners(fields: list[Any], shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
+    return [field[tuple(map(slice, shape))] for field, shape in zip(fields, shapes, strict=True)]
+
+
+def cut(model: Any, job: Job) -> Any:
+    """The model without what `Job.shared` added."""
+    if not job.cut or not job.method.padding:
+        return model
+    fields, shapes = {}, []
+    for name, letters in job.method.padding.dims.items():
+        field = getattr(model, name)
+        shape = tuple(min(job.cut.get(a, n), n) for a, n in zip(letters, field.shape, strict=True))
+        if shape != field.shape:
+            fields[name] = field
+            shapes.append(shape)
+    if fields and isinstance(model.status, jax.Array):
+        with placement.precision(*(field.dtype for field in fields.values())):
+            parts = programs.call(_corners, [*fields.values()], settings={"shapes": tuple(shapes)})
+    else:
+        parts = [*map(np.ascontiguousarray, _corners([*fields.values()], tuple(shapes)))]
+    statics = {name: size for name, size in job.cut.items() if len(name) > 1}
+    return replace(model, **dict(zip(fields, parts, strict=True)), **statics)
 
 
 def model_dtype(model: Any) -> np.dtype:

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 class Padding(NamedTuple):
-    """How fits of nearby sizes share a program.
+    """How fits of nearby sizes share a program: by zero columns, absent classes and spare axes.
 
     ``plan(job, n_columns, n_classes)`` gives None if these settings allow no such padding.
     ``dims`` has a letter for each dimension of a model's fields. "d" runs over the columns.
@@ -111,7 +111,7 @@ class Method:
     memory_needed : callable
         ``memory_needed(job)`` gives a `Need`.
     linear_map : callable, optional
-        ``linear_map(model, verb, is_sparse)`` gives the `LinearMap` that is this verb, or None.
+        ``linear_map(model, verb, dtype)`` gives this verb as a `LinearMap` to ``dtype``, or None.
         NumPy and sparse tables then need no program. The default is ``core.projection``.
     padding : Padding, optional
         Without one, each number of columns, classes or axes compiles anew.
@@ -136,7 +136,7 @@ class Method:
     sparse_settings: Callable[["Job"], Settings] = lambda job: {}
     retry: Callable[["Job", int], Settings | None] = in_float64
     memory_needed: Callable[["Job"], Need] = lambda job: Need()
-    linear_map: Callable[[Any, str, bool], LinearMap | None] | None = None
+    linear_map: Callable[[Any, str, np.dtype], LinearMap | None] | None = None
     padding: Padding | None = None
     axis_prefix: str = "Axis "
     axes: Mapping[str, str] = field(default_factory=dict)
@@ -157,11 +157,11 @@ class Method:
         """Whether moments are enough. With missing values they are not."""
         return bool(self.statistic) and not (settings.get("pairwise") or settings.get("missing"))
 
-    def as_linear(self, model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
+    def as_linear(self, model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
         if getattr(model, "allows_missing", False):
             return None
         if self.linear_map:
-            return self.linear_map(model, verb, is_sparse)
+            return self.linear_map(model, verb, dtype)
         projects = verb == "transform" and hasattr(self.core, "projection")
         return LinearMap(*self.core.projection(model)) if projects else None
 
@@ -212,6 +212,28 @@ class Job:
         """The job for a sparse table, which its method may solve in another way."""
         job = replace(self, sparse=True)
         return job.having(**self.method.sparse_settings(job))
+
+    def shared(self, n_columns: int, n_classes: int) -> "Job | None":
+        """The same fit with this many columns and classes, if the method has such a fit."""
+        plan = self.method.padding and self.method.padding.plan(self, n_columns, n_classes)
+        if not plan:
+            return None
+        settings, cut = self.settings | plan.settings, {"d": self.shape[1]} | plan.sizes
+        return replace(self, settings=settings, shape=(self.shape[0], n_columns), cut=cut)
+
+    def in_buckets(self, n_rows: int) -> "Job":
+        """The job that a table of ``n_rows`` shares with those of nearby sizes."""
+        n_features, n_classes = self.shape[1], self.settings.get("n_classes", 0)
+        pairwise = self.width == self.shape[0]
+        room = placement.bucket_for_columns(n_features, pairwise or self.shape[0] <= 256)
+        if self.is_padded and room and n_rows >= n_features:
+            rows = (
+                self.width if pairwise else placement.bucket_for_fit(max(n_rows, room), room, False)
+            )
+            longer = replace(self, shape=(rows, n_features))
+            if found := longer.shared(room, placement.bucket_for_classes(n_classes)):
+                return found
+        return self.shared(n_features, n_classes) or self
 
     def require_memory(self) -> None:
         require_memory(self.method.memory_needed(self), self.dtype)

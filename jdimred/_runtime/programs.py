@@ -1,18 +1,30 @@
-"""The store of compiled programs. It is bounded, and every program of an estimator is in it."""
+"""The bounded store of compiled programs, in memory and on disk. Estimators run no others.
 
+JAX's own disk cache would have to be switched on for the whole process, and it still traces.
+"""
+
+import hashlib
+import io
 import os
+import pickle
+import sys
+import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from jdimred._numerics.stages import TRACED, Driver, Stage, driver
-from jdimred._numerics.tuning import current, default_device
-from jdimred._runtime import store
+from jdimred._numerics.tuning import cache_folder, current, default_device, processor
 from jdimred._runtime.method import Settings
 
 Fixed = tuple[tuple[str, Any], ...]
@@ -22,6 +34,14 @@ Fixed = tuple[tuple[str, Any], ...]
 _MAX_PROGRAMS = 160
 # The compiler's own choices, which only loops of much elementwise work repay.
 OWN_OPT_LEVEL = 3
+_MAX_BYTES = 256 << 20
+# The key holds their versions. Code from anywhere else could change unnoticed.
+_VERSIONED = {"jdimred", "jax", "jaxlib", "numpy", "ml_dtypes", "builtins", "functools", "types"}
+# Read on import, since this process goes on running that source whatever happens to the files.
+_SOURCE = sorted(
+    (status.st_mtime_ns, status.st_size)
+    for status in map(os.stat, Path(__file__).parents[1].rglob("*.py"))
+)
 _had_threads = _lost_threads = False
 
 
@@ -51,6 +71,110 @@ def driving(chosen: Driver) -> Iterator[None]:
         driver.reset(token)
 
 
+class _Describer(pickle.Pickler):
+    """Writes equal values alike, and refuses code that the key does not cover."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType | FunctionType | type):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            if home.partition(".")[0] not in _VERSIONED:
+                raise pickle.PicklingError(home)
+        if isinstance(value, ModuleType):
+            return str, (home,)
+        if isinstance(value, FunctionType) and hasattr(value, "stage"):
+            return tuple, ([value.stage.function],)
+        if isinstance(value, FunctionType):
+            held = [cell.cell_contents for cell in value.__closure__ or ()]
+            line = value.__code__.co_firstlineno
+            return tuple, ([value.__code__.co_filename, line, value.__defaults__, held],)
+        if isinstance(value, jax.Device):
+            return tuple, ([value.id, value.device_kind, value.client.platform_version],)
+        return NotImplemented
+
+
+@cache
+def _surroundings() -> tuple[Any, ...]:
+    versions = sys.version, np.__version__, *map(version, ("jax", "jaxlib", "optax"))
+    return _SOURCE, versions, processor(), jax.local_devices()
+
+
+def _private_folder() -> Path | None:
+    """Programs run as they are found, so a folder that others may write to is not used."""
+    if (parent := cache_folder()) is None:
+        return None
+    (folder := parent / "programs").mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    is_own = os.name == "nt" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    return folder if is_own else None
+
+
+def _path_of(recipe: Any) -> Path | None:
+    """The file of the program that ``recipe`` describes, if such a program can be kept."""
+    named = sorted(jax.config.values.items())
+    settings = [item for item in named if "cache" not in item[0] and "device" not in item[0]]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    describer = _Describer(text := io.BytesIO())
+    describer.fast = True  # Otherwise the bytes depend on which equal parts are one object.
+    with suppress(OSError, pickle.PicklingError, TypeError, ValueError, AttributeError):
+        if folder := _private_folder():
+            describer.dump((recipe, repr(settings), flags, _surroundings()))
+            return folder / hashlib.sha256(text.getvalue()).hexdigest()
+    return None
+
+
+@cache
+def _link_lapack() -> None:
+    """JAX looks up LAPACK only when it lowers a call of it. A loaded program would crash."""
+    factor = jax.jit(lambda matrix: jax.lax.linalg.cholesky(matrix, symmetrize_input=False))
+    factor.trace(np.eye(1, dtype=np.float32)).lower(lowering_platforms=("cpu",))
+
+
+def _load(path: Path, device: Any) -> Any:
+    """The program in this file, or None if there is none that is whole."""
+    # Whatever is wrong with a file, it may cost a compilation and nothing else.
+    with suppress(Exception):
+        code, inputs, outputs = pickle.loads(zlib.decompress(path.read_bytes()))
+        if b"lapack_" in code:
+            _link_lapack()
+        compiled = deserialize_and_load(code, inputs, outputs, device.client, [device])
+        with suppress(OSError):
+            os.utime(path)
+        return compiled
+    return None
+
+
+def _make_room(folder: Path) -> None:
+    """Remove the files that were used longest ago, until the rest are within the limit."""
+    files = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
+    total = 0
+    for status, name in sorted(files, key=lambda file: -file[0].st_mtime):
+        if (total := total + status.st_size) > _MAX_BYTES:
+            Path(name).unlink(missing_ok=True)
+
+
+def _save(path: Path, compiled: Any) -> None:
+    """Keep a program if there is a way to. Other processes see all of the file or none."""
+    with suppress(Exception), tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
+        (written := Path(scratch, path.name)).write_bytes(
+            zlib.compress(pickle.dumps(serialize(compiled)), 1)
+        )
+        written.replace(path)
+        _make_room(path.parent)
+
+
+@cache
+def _hits_in_jax_cache() -> list[str]:
+    """A list that grows with each. What JAX loads there it writes out again without its kernels."""
+    hits: list[str] = []
+
+    def listener(event: str, **details: Any) -> None:
+        if event.endswith("/cache_hits"):
+            hits.append(event)
+
+    jax.monitoring.register_event_listener(listener)
+    return hits
+
+
 class _Program:
     """A jitted function for one layout of arrays. Its first call looks in the store."""
 
@@ -62,11 +186,17 @@ class _Program:
         leaves = jax.tree.leaves(arrays)
         held = [leaf.devices() for leaf in leaves if getattr(leaf, "committed", False)]
         devices = set().union(*held) or {default_device()}
-        is_plain = _context()[0] and len(devices) == 1
-        if not is_plain or not (path := store.path_of(self._recipe)):
+        has_mesh = any(
+            isinstance(getattr(leaf, "sharding", 0), jax.NamedSharding) for leaf in leaves
+        )
+        is_plain = _context()[0] and len(devices) == 1 and not has_mesh
+        if not is_plain or not (path := _path_of(self._recipe)):
             return self.jitted
-        if (compiled := store.load(path, *devices)) is None:
-            store.save(path, compiled := self.jitted.lower(*arrays).compile())
+        if (compiled := _load(path, *devices)) is None:
+            hits = _hits_in_jax_cache()
+            before, compiled = len(hits), self.jitted.lower(*arrays).compile()
+            if len(hits) == before:
+                _save(path, compiled)
         return compiled
 
     def __call__(self, *arrays: Any) -> Any:
@@ -93,15 +223,22 @@ def _kind(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.shape, leaf.dtype, False, False
     if isinstance(leaf, jax.Array):
-        return leaf.shape, leaf.dtype, leaf.weak_type, leaf.committed and leaf.sharding
+        matters = jax.device_count() > 1 or isinstance(leaf.sharding, jax.NamedSharding)
+        place = leaf.committed and matters and leaf.sharding
+        return (
+            leaf.shape,
+            leaf.dtype,
+            getattr(leaf, "weak_type", False),
+            place,
+        )
     return type(leaf)
 
 
 def _context() -> tuple[Any, ...]:
     """The settings of JAX that a program depends on and that users switch in a running process."""
-    states = (jax.enable_x64, jax.default_device, jax.threefry_partitionable)
-    is_plain = jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit
-    return is_plain, *(state.value for state in states)
+
+    is_plain = jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return is_plain, default_device(), jax.enable_x64.value, jax.threefry_partitionable.value
 
 
 def _run(

@@ -153,9 +153,12 @@ def bucket_for_rows(n_rows: int, n_features: int) -> int:
     return coarse if coarse * n_features <= _CHEAP_CELLS else round_up(n_rows)
 
 
-def bucket_for_columns(n_features: int) -> int:
-    """The bucket for columns, or 0 where a solve would feel the padding."""
-    step = 4 if n_features <= 8 else 8 if n_features <= 64 else 16
+def bucket_for_columns(n_features: int, is_cheap: bool) -> int:
+    """The bucket for columns, or 0 where a solve would feel the padding.
+
+    Columns are cheap if the rows are few, or the work is on pairs of them.
+    """
+    step = 4 if n_features <= 8 and not is_cheap else 8 if n_features <= 64 else 16
     return -(-n_features // step) * step * (n_features <= _MAX_PADDED_COLUMNS)
 
 

@@ -153,8 +153,7 @@ def info() -> None:
     """Show the device, its tuning and the versions in use."""
     import jax
 
-    from jdimred._numerics.cache import cache_folder
-    from jdimred._numerics.tuning import stored
+    from jdimred._numerics.tuning import cache_folder, stored
 
     devices = jax.devices()
     tuned = ", ".join(f"{name}={value}" for name, value in stored(devices[0]).items())

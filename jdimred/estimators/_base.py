@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from jdimred._numerics.models import FATAL, Status
-from jdimred._runtime import executor, padding
+from jdimred._runtime import executor
 from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import Job, Method
 from jdimred._tables import linear, placement, shards
@@ -244,12 +244,12 @@ class Estimator(TransformerMixin, BaseEstimator):
         x, n_rows = data.x, data.x.shape[0]
         job = self._job(n_rows, schema, None)
         is_small = isinstance(x, jax.Array) and job.cells <= _SMALL_CELLS
-        if is_copied := isinstance(x, np.ndarray) or (is_small and not shards.is_sharded(x)):
+        if isinstance(x, np.ndarray) or (is_small and not shards.is_sharded(x)):
             job = replace(self._job(n_rows, schema, 1), is_padded=True)
         job = job.for_sparse() if issparse(x) else job
         job.require_memory()
-        job = padding.for_table(job, n_rows, is_copied)
-        return padding.cut(executor.settle_one(job, lambda job: executor.fit(job, data)), job)
+        job = job.in_buckets(n_rows)
+        return executor.cut(executor.settle_one(job, lambda job: executor.fit(job, data)), job)
 
     def _input_width(self, model: Any, inverse: bool) -> int | None:
         """The columns that the core expects, which are more than the user's if it is padded."""
@@ -257,10 +257,10 @@ class Estimator(TransformerMixin, BaseEstimator):
         return places[-1].shape[-1] if places else None
 
     def _evaluate(self, verb: str, table: AnyArray) -> AnyArray:
-        inverse, is_sparse = verb == "inverse_transform", issparse(table)
+        inverse = verb == "inverse_transform"
         if not inverse and linear.applies_to(table, self.model_):
-            model = placement.to_host(self.model_) if is_sparse else self.model_
-            if found := self._method.as_linear(model, verb, is_sparse):
+            model = placement.to_host(self.model_) if issparse(table) else self.model_
+            if found := self._method.as_linear(model, verb, placement.result_dtype(table)):
                 return found(table, self._n_features_out)
         return executor.apply(getattr(self._method.core, verb), self.model_, table, inverse)
 

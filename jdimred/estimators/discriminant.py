@@ -125,12 +125,15 @@ def _memory_needed(job: Job) -> Need:
     return Need(3 * min(job.shape) * n_features, what, way)
 
 
-def _linear_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
+def _linear_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
     scores = LinearMap(model.xbar, model.scalings.T)
     if verb == "transform":
         return scores
     if verb == "predict" and (rule := linear.bayes_rule(scores, model.centroids, model.priors)):
         return rule
+    if verb == "decision_function" and dtype.itemsize < model.xbar.itemsize:
+        # Its form depends on the digits that the result has room for.
+        return None
     # The scores are all that classification reads, so its program serves any number of columns.
     identity = np.eye(len(scores.axes), dtype=model.xbar.dtype)
     unread = dict.fromkeys(_LDA_DIMS)

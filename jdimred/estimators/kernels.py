@@ -78,6 +78,7 @@ class OnKernel(Projection):
     def _job(self, n_rows: int, schema: Schema, steps: int | None, pairwise: bool = False) -> Job:
         exact, given = self._is_exact(n_rows), self.kernel == "precomputed"
         job = super()._job(n_rows, schema, steps, exact).having(n_landmarks=self._landmarks(n_rows))
+        job = job.having(key=None) if exact else job
         width = job.width or self.n_landmarks or kernels.DEFAULT_LANDMARKS
         return replace(
             job,
@@ -112,7 +113,7 @@ class OnKernel(Projection):
         }
 
     def _evaluate(self, verb: str, table: Any) -> Any:
-        model, room = self.model_, placement.bucket_for_columns(table.shape[1])
+        model, room = self.model_, placement.bucket_for_columns(table.shape[1], True)
         on_host = isinstance(table, np.ndarray) and isinstance(model.basis, np.ndarray)
         if (
             on_host

@@ -67,23 +67,20 @@ def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
         job.settings["solver"],
         job.shape,
     )
-    if solver == "auto":
-        solver = spectrum.choose_solver(n_rows, n_features, count or min(job.shape))
-    settings: Settings = {"solver": solver}
+    count = count or min(job.shape)
+    solver = spectrum.choose_solver(n_rows, n_features, count) if solver == "auto" else solver
+    settings, sizes = {"solver": solver}, {"k": count}
     if job.method.core is pca:
-        settings["n_padding"] = np.asarray(n_columns - n_features, np.int32)
-    if count:
-        most = most_in_krylov_block(count) if solver == "krylov" else eigen.most_in_block(count)
-        if solver == "covariance" and eigen.is_direct(n_columns, most):
-            most = n_columns
-        settings |= {
-            "n_components": min(most, n_rows, n_columns),
-            "max_rank": np.asarray(count, np.int32),
-        }
-    return Plan(settings, {"k": count or n_features})
+        settings |= {"n_padding": np.asarray(n_columns - n_features, np.int32), "whiten": False}
+        sizes["whiten"] = job.settings["whiten"]
+    most = most_in_krylov_block(count) if solver == "krylov" else eigen.most_in_block(count)
+    if solver == "covariance" and eigen.is_direct(n_columns, most):
+        most = n_columns
+    spare = {"n_components": min(most, n_rows, n_columns), "max_rank": np.asarray(count, np.int32)}
+    return Plan(settings | spare, sizes)
 
 
-def _pca_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
+def _pca_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
     if verb != "transform":
         return None
     # Dividing the components of a wide table by ones would take longer than applying them.
@@ -92,7 +89,7 @@ def _pca_map(model: Any, verb: str, is_sparse: bool) -> LinearMap | None:
     return LinearMap(centre, axes, 1.0 if model.whiten else model.explained_variance**0.5)
 
 
-def _svd_map(model: Any, verb: str, is_sparse: bool) -> LinearMap:
+def _svd_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap:
     (centre, axes), values = svd.projection(model), model.singular_values[:, None]
     return LinearMap(centre, axes if verb == "transform" else axes / (values + (values == 0)))
 

@@ -24,7 +24,7 @@ from sklearn.utils import get_tags
 from jdimred._numerics.models import FATAL, Status
 from jdimred._numerics.moments import Moments
 from jdimred._numerics.table import as_table
-from jdimred._runtime import batches, executor, padding, programs
+from jdimred._runtime import batches, executor, programs
 from jdimred._runtime.method import Job, Method, Settings
 from jdimred._runtime.programs import Fixed
 from jdimred._runtime.progress import tracked
@@ -170,9 +170,11 @@ def _shared(jobs: list[Job], n_columns: int, n_classes: int) -> list[Job] | None
     for job in jobs:
         # Columns of zeros have a likelihood, but do not change a class.
         ignores_zeros = n_classes or n_columns == job.shape[1]
-        if not ignores_zeros or not (wider := padding.shared(job, n_columns, n_classes)):
+        if not ignores_zeros or not (wider := job.shared(n_columns, n_classes)):
             return None
-        found.append(wider)
+        # No model is cut here, so a step that feeds another keeps what a cut would restore.
+        kept = {k: v for k, v in job.settings.items() if k in wider.cut and job is not jobs[-1]}
+        found.append(wider.having(**kept))
         n_columns = wider.settings.get("n_components") or n_columns
     return found
 
