@@ -73,7 +73,7 @@ def test_forty_counts_of_components_take_three_programs(used, rng):
         close(np.abs(fitted.components_ @ axes[:, :count]), np.eye(count), 1e-7)
         close(fitted.noise_variance_, variances[count:].sum() / (350 - count))
 
-    assert list(used).count("by_covariance") == 3
+    assert list(used) == ["class_centres", "_judged_moments", *["_of_scatter"] * 3]
 
 
 def test_the_spare_axes_of_krylov_need_not_converge(rng, x64):

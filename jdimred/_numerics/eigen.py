@@ -30,11 +30,6 @@ _MAX_DEGREE = 12
 _FIXED_DEGREE = 4
 
 
-def within(wanted: ArrayLike | None, rows: Array) -> Array:
-    """The first ``wanted`` rows, or all, and zeros. A count that is traced compiles nothing."""
-    return rows if wanted is None else jnp.where(jnp.arange(len(rows))[:, None] < wanted, rows, 0)
-
-
 class Eigenpairs(NamedTuple):
     values: Array
     vectors: Array
@@ -44,7 +39,10 @@ class Eigenpairs(NamedTuple):
 
     def only(self, wanted: ArrayLike | None) -> "Eigenpairs":
         """With zero for the vectors past ``wanted``, which need not have converged."""
-        return self._replace(vectors=within(wanted, self.vectors))
+        if wanted is None:
+            return self
+        kept = jnp.arange(len(self.values))[:, None] < wanted
+        return self._replace(vectors=jnp.where(kept, self.vectors, 0))
 
 
 class Spectrum(NamedTuple):
@@ -80,13 +78,15 @@ def all_eigenpairs(matrix: Array) -> Eigenpairs:
     return Eigenpairs(values[::-1], vectors[::-1])
 
 
-def falls_short(values: Array, residuals: Array, tolerance: ArrayLike) -> Array:
-    """Whether any residual row is above ``tolerance`` times its value, and above rounding.
+def falls_short(values: Array, residuals: Array, tolerance: ArrayLike, wanted: Any) -> Array:
+    """Whether a ``wanted`` residual row is above ``tolerance`` times its value, and above rounding.
 
     False for NaN, so that a failed member does not hold up its batch.
     """
-    limit = jnp.maximum(tolerance * values, 16 * eps(values.dtype) * values[0])
-    return jnp.any(jnp.linalg.norm(residuals, axis=1) > limit)
+    scale = reciprocal(values[0])  # The squares of residuals may leave the dtype's range.
+    limit = jnp.maximum(tolerance * values * scale, 16 * eps(values.dtype))
+    counts = wanted is None or jnp.arange(len(values)) < wanted
+    return jnp.any(counts & (jnp.linalg.norm(residuals * scale, axis=1) > limit))
 
 
 def signs(axes: Array, data_eps: float) -> Array:
@@ -151,7 +151,7 @@ class Subspace(NamedTuple):
 
     def falls_short(self, count: int, tolerance: float, wanted: Any = None) -> Array:
         values, vectors, images = (part[:count] for part in self)
-        return falls_short(values, within(wanted, images - values[:, None] * vectors), tolerance)
+        return falls_short(values, images - values[:, None] * vectors, tolerance, wanted)
 
 
 def block_size(count: int) -> int:
@@ -212,15 +212,14 @@ def refined(operator: Operator, subspace: Subspace, count: ArrayLike) -> Subspac
 def rough_subspace(operator: Operator, start: Array, trace: Array) -> Subspace:
     """A few plain multiplications, far cheaper than a round, give the first one a useful start."""
 
-    def powered(rows: Array, times: int) -> Array:
-        return lax.fori_loop(
-            0, times, lambda _, r: operator(r) * reciprocal(trace), rows, unroll=unroll
-        )
-
-    if unroll := current().avoids_waits:
-        return _ritz(operator, powered(linalg.orthonormal(powered(start, 3)), 3))
+    scale = reciprocal(trace)
+    if current().avoids_waits:
+        # Each scaling is a launch, so two products share one.
+        rows = linalg.orthonormal(operator(operator(operator(start * scale)) * scale) * scale)
+        return _ritz(operator, operator(operator(operator(rows) * scale * scale)) * scale)
+    vectors = lax.fori_loop(0, 4, lambda _, rows: operator(rows) * scale, start)
     # Values that fall to zero make the first filter one more such multiplication.
-    vectors, values = powered(start, 4), jnp.zeros(len(start), start.dtype).at[0].set(trace)
+    values = jnp.zeros(len(start), start.dtype).at[0].set(trace)
     return Subspace(values, vectors, operator(vectors))
 
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jdimred._numerics import linalg
 from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, resolution, safe_sqrt
-from jdimred._numerics.eigen import Eigenpairs, Spectrum, all_eigenpairs, falls_short, within
+from jdimred._numerics.eigen import Eigenpairs, Spectrum, all_eigenpairs, falls_short
 from jdimred._numerics.indexing import noise
 from jdimred._numerics.stages import cond_if_any, jit, while_loop
 
@@ -110,7 +110,7 @@ def _advance(search: _Search, blocks: list[Array], new_images: list[Array]) -> _
     # The error is the residual over the gap to the rest, so a flat spectrum needs a smaller one.
     eigengaps = 1 - values[block - 1] * reciprocal(values[:block])
     tolerances = search.tolerance * jnp.clip(3 * eigengaps, 0.02, 1)
-    unfinished = falls_short(values[:block], within(search.wanted, residuals), tolerances)
+    unfinished = falls_short(values[:block], residuals, tolerances, search.wanted)
     if width < block:
         # All residuals lie in the span of one narrow block, apart from rounding.
         products = inner(residuals, residuals)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,12 +19,22 @@ from jdimred._numerics.table import Table
 from jdimred._numerics.tuning import current
 from jdimred._runtime import programs
 from jdimred._runtime.driver import FULL_OPT_LEVEL, in_stages, map_opt_level
-from jdimred._runtime.method import RARE_CASE, Job, Need, Settings, fits_in_memory, require_memory
+from jdimred._runtime.method import (
+    RARE_CASE,
+    Job,
+    Need,
+    Padding,
+    Settings,
+    fits_in_memory,
+    require_memory,
+)
 from jdimred._tables import blas, host, placement, shards, sparse, threads
 from jdimred._tables.placement import FLOAT32, FLOAT64, AnyArray
 
 # Of a derived matrix: a temporary, the result, and its copy on the host.
 _COPIES = 3
+# A small device table that happens to fill its bucket shares the program of those that do not.
+_ALWAYS_WEIGHTED = 1 << 16
 Verb = Callable[..., Any]
 
 
@@ -201,7 +211,7 @@ def fit(job: Job, data: Dataset) -> Any:
             return _fit_sharded(job, x, data)
         if isinstance(x, jax.Array):
             y, weights = data.labels, data.weights
-            if job.is_padded:
+            if job.shape != x.shape or x.size <= _ALWAYS_WEIGHTED:
                 x, (y, weights) = extended(x, job.shape), padded_vectors(data, n_rows, dtype)
             model = run(job, x, y, weights)
             # The status, and the few numbers that go into warnings, come in one wait.
@@ -222,28 +232,34 @@ def fit(job: Job, data: Dataset) -> Any:
         return placement.to_host(run(job, table, y, weights), copy=kind is None)
 
 
-def _corners(fields: list[Any], shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
-    return [field[tuple(map(slice, shape))] for field, shape in zip(fields, shapes, strict=True)]
+@lru_cache(maxsize=256)
+def _corners(method: Any, sizes: tuple[tuple[str, int], ...]) -> dict[str, tuple[slice, ...]]:
+    dims, size_of = method.padding.dims, dict(sizes).get
+    return {name: tuple(slice(size_of(a)) for a in letters) for name, letters in dims.items()}
+
+
+def _cut_fields(fields: Settings, method: Any, sizes: Any) -> Settings:
+    return {name: field[_corners(method, sizes)[name]] for name, field in fields.items()}
 
 
 def cut(model: Any, job: Job) -> Any:
     """The model without what `Job.shared` added."""
-    if not job.cut or not job.method.padding:
+    if not job.cut:
         return model
-    fields, shapes = {}, []
-    for name, letters in job.method.padding.dims.items():
-        field = getattr(model, name)
-        shape = tuple(min(job.cut.get(a, n), n) for a, n in zip(letters, field.shape, strict=True))
-        if shape != field.shape:
-            fields[name] = field
-            shapes.append(shape)
-    if fields and isinstance(model.status, jax.Array):
-        with placement.precision(*(field.dtype for field in fields.values())):
-            parts = programs.call(_corners, [*fields.values()], settings={"shapes": tuple(shapes)})
+    sizes, fields = tuple(job.cut.items()), vars(model)
+    corners = _corners(job.method, sizes).items()
+    if isinstance(model.status, np.ndarray):
+        parts = {name: np.ascontiguousarray(fields[name][at]) for name, at in corners}
     else:
-        parts = [*map(np.ascontiguousarray, _corners([*fields.values()], tuple(shapes)))]
-    statics = {name: size for name, size in job.cut.items() if len(name) > 1}
-    return replace(model, **dict(zip(fields, parts, strict=True)), **statics)
+        parts = {
+            name: fields[name]
+            for name, at in corners
+            if np.broadcast_to(0, fields[name].shape)[at].size < fields[name].size
+        }
+        with placement.precision(model_dtype(model)):
+            settings = {"method": job.method, "sizes": sizes}
+            parts = parts and programs.call(_cut_fields, parts, settings=settings, opt_level=0)
+    return type(model)(**fields | parts | {name: size for name, size in sizes if name in fields})
 
 
 def model_dtype(model: Any) -> np.dtype:
@@ -252,10 +268,12 @@ def model_dtype(model: Any) -> np.dtype:
 
 def widest(model: Any, stacked: bool = False) -> int:
     """The longest axis of a model, which bounds the values that applying it makes for a row."""
-    return max(max(leaf.shape[stacked:], default=1) for leaf in jax.tree.leaves(model))
+    return max((1, *(size for leaf in jax.tree.leaves(model) for size in leaf.shape[stacked:])))
 
 
-def apply(function: Verb, model: Any, x: AnyArray, inverse: bool = False) -> AnyArray:
+def apply(
+    function: Verb, model: Any, x: AnyArray, inverse: bool = False, padding: Padding | None = None
+) -> AnyArray:
     """``function(model, x)`` for a row-wise function, in the dtype and place of ``x``.
 
     ``inverse`` says that the results, not ``x``, are in the space of the training rows.
@@ -276,10 +294,25 @@ def apply(function: Verb, model: Any, x: AnyArray, inverse: bool = False) -> Any
         if placement.is_large(x):
             with in_stages():
                 return host.map_windows(function, model, x, dtype)
-        table = placement.padded(x, (placement.bucket_for_rows(*x.shape), x.shape[1]))
+        width = x.shape[1]
+        if padding and isinstance(model.status, np.ndarray) and (read := padding.for_verbs(model)):
+            width = placement.bucket_for_columns(width, len(x) <= 256) or width
+            model = _widened(read, padding, width) if width > x.shape[1] else read
+        table = placement.padded(x, (placement.bucket_for_rows(len(x), width), width))
         opt_level = current().opt_level(len(table) * max(x.shape[1], widest(model)))
         result = np.asarray(programs.call(function, model, table, opt_level=opt_level))[: len(x)]
         return placement.cast(result.copy(), dtype)
+
+
+def _widened(model: Any, padding: Padding, width: int) -> Any:
+    fields = {}
+    for name, letters in padding.dims.items():
+        if "d" in letters and (field := getattr(model, name)) is not None:
+            shape = tuple(
+                width if a == "d" else n for a, n in zip(letters, field.shape, strict=True)
+            )
+            fields[name] = placement.padded(field, shape)
+    return replace(model, **fields)
 
 
 def _beside(model: Any, x: jax.Array) -> Any:

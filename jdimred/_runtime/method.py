@@ -42,10 +42,12 @@ class Padding(NamedTuple):
 
     ``plan(job, n_columns, n_classes)`` gives None if these settings allow no such padding.
     ``dims`` has a letter for each dimension of a model's fields. "d" runs over the columns.
+    ``for_verbs(model)`` gives what its verbs read of it, if zero columns do not change them.
     """
 
     plan: Callable[["Job", int, int], Plan | None]
     dims: Mapping[str, str]
+    for_verbs: Callable[[Any], Any] = lambda model: None
 
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -111,7 +113,7 @@ class Method:
     memory_needed : callable
         ``memory_needed(job)`` gives a `Need`.
     linear_map : callable, optional
-        ``linear_map(model, verb, dtype)`` gives this verb as a `LinearMap` to ``dtype``, or None.
+        ``linear_map(model, verb, x)`` gives the `LinearMap` that is this verb of ``x``, or None.
         NumPy and sparse tables then need no program. The default is ``core.projection``.
     padding : Padding, optional
         Without one, each number of columns, classes or axes compiles anew.
@@ -136,7 +138,7 @@ class Method:
     sparse_settings: Callable[["Job"], Settings] = lambda job: {}
     retry: Callable[["Job", int], Settings | None] = in_float64
     memory_needed: Callable[["Job"], Need] = lambda job: Need()
-    linear_map: Callable[[Any, str, np.dtype], LinearMap | None] | None = None
+    linear_map: Callable[[Any, str, Any], LinearMap | None] | None = None
     padding: Padding | None = None
     axis_prefix: str = "Axis "
     axes: Mapping[str, str] = field(default_factory=dict)
@@ -157,11 +159,11 @@ class Method:
         """Whether moments are enough. With missing values they are not."""
         return bool(self.statistic) and not (settings.get("pairwise") or settings.get("missing"))
 
-    def as_linear(self, model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
+    def as_linear(self, model: Any, verb: str, x: Any) -> LinearMap | None:
         if getattr(model, "allows_missing", False):
             return None
         if self.linear_map:
-            return self.linear_map(model, verb, dtype)
+            return self.linear_map(model, verb, x)
         projects = verb == "transform" and hasattr(self.core, "projection")
         return LinearMap(*self.core.projection(model)) if projects else None
 
@@ -174,8 +176,8 @@ class Job:
     ``largest_factorisation`` is the order of the largest matrix that LAPACK is expected to see,
     and ``width`` the number of kernel values a row. ``reads_table`` says that the fit can be given
     a `Table`, and ``in_stages`` that even an array is fitted stage by stage. If it ``speculates``,
-    a device may leave out the rare cases, and flag `RARE_CASE` if one came up. If it ``is_padded``,
-    a device table is too. ``cut`` has the true sizes of what a `Padding` has filled up.
+    a device may leave out the rare cases, and flag `RARE_CASE` if one came up. ``cut`` has the
+    true sizes of what a `Padding` has filled up.
     """
 
     method: Method
@@ -190,7 +192,7 @@ class Job:
     reads_table: bool = True
     in_stages: bool = False
     speculates: bool = True
-    is_padded: bool = False
+
     cut: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -213,25 +215,24 @@ class Job:
         job = replace(self, sparse=True)
         return job.having(**self.method.sparse_settings(job))
 
-    def shared(self, n_columns: int, n_classes: int) -> "Job | None":
+    def shared(self, n_columns: int, n_classes: int, n_rows: int = 0) -> "Job | None":
         """The same fit with this many columns and classes, if the method has such a fit."""
         plan = self.method.padding and self.method.padding.plan(self, n_columns, n_classes)
         if not plan:
             return None
         settings, cut = self.settings | plan.settings, {"d": self.shape[1]} | plan.sizes
-        return replace(self, settings=settings, shape=(self.shape[0], n_columns), cut=cut)
+        return replace(self, settings=settings, shape=(n_rows or self.shape[0], n_columns), cut=cut)
 
-    def in_buckets(self, n_rows: int) -> "Job":
-        """The job that a table of ``n_rows`` shares with those of nearby sizes."""
+    def in_buckets(self, n_rows: int, is_copied: bool) -> "Job":
+        """The job that a table shares with nearby sizes. Only one that is copied gains columns."""
         n_features, n_classes = self.shape[1], self.settings.get("n_classes", 0)
         pairwise = self.width == self.shape[0]
         room = placement.bucket_for_columns(n_features, pairwise or self.shape[0] <= 256)
-        if self.is_padded and room and n_rows >= n_features:
+        if is_copied and room and n_rows >= n_features:
             rows = (
                 self.width if pairwise else placement.bucket_for_fit(max(n_rows, room), room, False)
             )
-            longer = replace(self, shape=(rows, n_features))
-            if found := longer.shared(room, placement.bucket_for_classes(n_classes)):
+            if found := self.shared(room, placement.bucket_for_classes(n_classes), rows):
                 return found
         return self.shared(n_features, n_classes) or self
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
 from importlib.metadata import version
+from itertools import repeat
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -42,12 +43,13 @@ _SOURCE = sorted(
     (status.st_mtime_ns, status.st_size)
     for status in map(os.stat, Path(__file__).parents[1].rglob("*.py"))
 )
+_TRACED = (float, np.ndarray, jax.Array)
 _had_threads = _lost_threads = False
 
 
 def split(settings: Settings) -> tuple[Fixed, Settings]:
     """The settings that compile anew, and the floats and arrays, which are traced."""
-    traced = {k: v for k, v in settings.items() if isinstance(v, float | np.ndarray | jax.Array)}
+    traced = {k: v for k, v in settings.items() if isinstance(v, _TRACED)}
     return tuple(item for item in settings.items() if item[0] not in traced), traced
 
 
@@ -219,24 +221,16 @@ def _program(function: Any, fixed: Fixed, stacked: bool, options: Any, layout: A
     return _Program(jitted, (function, fixed, stacked, options, layout))
 
 
-def _kind(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.shape, leaf.dtype, False, False
-    if isinstance(leaf, jax.Array):
-        matters = jax.device_count() > 1 or isinstance(leaf.sharding, jax.NamedSharding)
-        place = leaf.committed and matters and leaf.sharding
-        return (
-            leaf.shape,
-            leaf.dtype,
-            getattr(leaf, "weak_type", False),
-            place,
-        )
-    return type(leaf)
+def _kind(leaf: Any, has_choice: bool) -> Any:
+    """What a program is compiled for. A place matters only if there is a choice, or a mesh."""
+    if not hasattr(leaf, "sharding"):
+        return (leaf.shape, leaf.dtype, False, False) if hasattr(leaf, "shape") else type(leaf)
+    place = (has_choice or type(leaf.sharding) is jax.NamedSharding) and leaf.committed
+    return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), place and leaf.sharding
 
 
 def _context() -> tuple[Any, ...]:
     """The settings of JAX that a program depends on and that users switch in a running process."""
-
     is_plain = jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     return is_plain, default_device(), jax.enable_x64.value, jax.threefry_partitionable.value
 
@@ -246,9 +240,9 @@ def _run(
 ) -> Any:
     require_own_threads()
     leaves, structure = jax.tree.flatten(arrays)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
         return _invoke(function, fixed, stacked, *arrays)
-    layout = _context(), structure, *map(_kind, leaves)
+    layout = _context(), structure, *map(_kind, leaves, repeat(jax.device_count() > 1))
     tuned = current()
     opt_level = tuned.usual_opt_level if opt_level is None else opt_level
     program = _program(function, fixed, stacked, (tuned, opt_level, donates), layout)

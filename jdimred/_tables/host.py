@@ -95,6 +95,14 @@ def _zeros_like_term(term: Partial, part: tuple[Window, Array, Array]) -> Any:
     return jax.tree.map(jnp.zeros_like, term(_tile(*part)))
 
 
+@jit
+def _judged_moments(
+    counts: Array, centres: Array, unit: Array, sums: Any, status: Array, data_eps: float
+) -> tuple[Moments, Array]:
+    found = from_sums(counts, centres, unit, sums, status, data_eps)
+    return found, cancellation_level(found, centres)
+
+
 _add = jit(add_trees, donated="a")
 
 
@@ -190,9 +198,8 @@ class HostTable(Table):
         centres, unit = class_centres(*sample, self.take(first))
         for _ in range(2):
             sums = self.sums_about(centres, unit, diagonal)
-            found = from_sums(counts, centres, unit, sums, status, self.data_eps)
-            level = int(cancellation_level(found, centres))
-            if level != 1:
+            found, level = _judged_moments(counts, centres, unit, sums, status, self.data_eps)
+            if (level := np.asarray(level)) != 1:
                 break
             centres = found.means
         return super().moments(n_classes, diagonal) if level else found

@@ -95,7 +95,7 @@ def cast(tree: Model, dtype: np.dtype) -> Model:
         with precision(leaf.dtype, dtype), np.errstate(over="ignore"):
             return leaf.astype(dtype)
 
-    return jax.tree.map(converted, tree)
+    return converted(tree) if type(tree) is np.ndarray else jax.tree.map(converted, tree)  # type: ignore[return-value]
 
 
 def resized(array: AnyArray, axis: int, size: int) -> AnyArray:
@@ -185,8 +185,13 @@ def bucket_for_fit(n_rows: int, n_features: int, pairwise: bool, steps: int = 1)
 
 def padded(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
     """A copy of ``array`` in the corner of a larger one that is otherwise zero."""
-    out = aligned_empty(shape, storage_dtype(array) if dtype is None else dtype)
-    fill(out, array)
+    dtype = storage_dtype(array) if dtype is None else dtype
+    if math.prod(shape) <= _FREE_CELLS:
+        # JAX copies so few cells in less time than it takes to align them.
+        out = np.zeros(shape, dtype)
+        out[tuple(map(slice, array.shape))] = array
+        return out
+    fill(out := aligned_empty(shape, dtype), array)
     return out
 
 

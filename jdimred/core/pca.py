@@ -179,6 +179,15 @@ def _frame(moments: Moments, standardize: bool) -> Frame:
 
 
 @jit
+def _of_scatter(
+    moments: Moments, count: int, n_present: Any, options: _Options
+) -> tuple[PCAModel, Array]:
+    factor = _scaling(moments, options.standardize)[0]
+    found = spectrum.by_covariance(moments, factor, count, options.max_rank)
+    return _finish(moments, found, n_present, options)
+
+
+@jit
 def fit_moments(
     moments: Moments,
     *,
@@ -198,10 +207,10 @@ def fit_moments(
         raise ValueError("PCA needs the full scatter; fit the moments with diagonal=False.")
     moments = pool(moments)
     count = spectrum.count_axes(n_components, moments.unit.shape[0], max_rank)
-    found = spectrum.by_covariance(moments, _frame(moments, standardize).factor, count, max_rank)
+
     n_rows = moments.unit.shape[0] + 1 if n_rows is None else n_rows
     options = _Options(standardize, whiten, "moments", variance_fraction, max_rank, n_padding)
-    return _finish(moments, found, n_rows, options)[0]
+    return _of_scatter(moments, count, n_rows, options)[0]
 
 
 @jit
@@ -270,18 +279,19 @@ def fit(
         return _fit_incomplete(table, count, _Options(standardize, whiten, "em"), tol)
     solver = spectrum.solver_for(table, count, solver)
     moments = table.moments(diagonal=solver != "covariance")
-    frame = _frame(moments, standardize)
-    if solver == "covariance":
-        found = spectrum.by_covariance(moments, frame.factor, count, max_rank)
-    else:
-        found = spectrum.from_rows(table, frame, count, max_rank, solver, tol)
     options = _Options(standardize, whiten, solver, variance_fraction, max_rank, n_padding)
-    fitted, cancelled = _finish(moments, found, table.n_present, options)
+    if solver == "covariance":
+        fitted, cancelled = _of_scatter(moments, count, table.n_present, options)
+    else:
+        found = spectrum.from_rows(
+            table, _frame(moments, standardize), count, max_rank, solver, tol
+        )
+        fitted, cancelled = _finish(moments, found, table.n_present, options)
     if count == min(table.n_rows, table.n_features) and variance_fraction is max_rank is None:
         return fitted
 
     def measure() -> tuple[Array, Array]:
-        outside = table.squares_outside(frame, fitted.components)
+        outside = table.squares_outside(_frame(moments, standardize), fitted.components)
         return _measured_noise(fitted, moments, outside, options)
 
     noise, status = cond_if_any(cancelled, measure, (fitted.noise_variance, fitted.status))

@@ -242,13 +242,13 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _fitted(self, data: Dataset, schema: Schema) -> Any:
         x, n_rows = data.x, data.x.shape[0]
-        job = self._job(n_rows, schema, None)
-        is_small = isinstance(x, jax.Array) and job.cells <= _SMALL_CELLS
-        if isinstance(x, np.ndarray) or (is_small and not shards.is_sharded(x)):
-            job = replace(self._job(n_rows, schema, 1), is_padded=True)
+        is_copied = isinstance(x, np.ndarray)
+        if isinstance(x, jax.Array) and not shards.is_sharded(x):
+            is_copied = self._job(n_rows, schema, None).cells <= _SMALL_CELLS
+        job = self._job(n_rows, schema, 1 if is_copied else None)
         job = job.for_sparse() if issparse(x) else job
         job.require_memory()
-        job = job.in_buckets(n_rows)
+        job = job.in_buckets(n_rows, is_copied)
         return executor.cut(executor.settle_one(job, lambda job: executor.fit(job, data)), job)
 
     def _input_width(self, model: Any, inverse: bool) -> int | None:
@@ -260,9 +260,10 @@ class Estimator(TransformerMixin, BaseEstimator):
         inverse = verb == "inverse_transform"
         if not inverse and linear.applies_to(table, self.model_):
             model = placement.to_host(self.model_) if issparse(table) else self.model_
-            if found := self._method.as_linear(model, verb, placement.result_dtype(table)):
+            if found := self._method.as_linear(model, verb, table):
                 return found(table, self._n_features_out)
-        return executor.apply(getattr(self._method.core, verb), self.model_, table, inverse)
+        function = getattr(self._method.core, verb)
+        return executor.apply(function, self.model_, table, inverse, self._method.padding)
 
     def _checked(self, X: Any, inverse: bool) -> AnyArray:
         """The table of ``X``, if it has the columns that were fitted."""

@@ -203,6 +203,8 @@ def check_labels(array: np.ndarray, row_weights: Any, continuous: bool = False) 
 
 def is_categorical(labels: Any) -> bool:
     """Whether the dtype of these labels, or of each dataset's, says that they are classes."""
+    if isinstance(labels, np.ndarray):
+        return False
     if isinstance(labels, list | tuple):
         return bool(labels) and hasattr(labels[0], "dtype") and all(map(is_categorical, labels))
     if hasattr(labels, "iloc") and labels.ndim == 2:

@@ -25,6 +25,7 @@ from jdimred.estimators._streams import Streaming
 from jdimred.estimators.kernels import (
     KERNEL_DIMS,
     OnKernel,
+    if_ignores_zeros,
     kernel_need,
     pads_columns,
     retry_kernel,
@@ -125,19 +126,19 @@ def _memory_needed(job: Job) -> Need:
     return Need(3 * min(job.shape) * n_features, what, way)
 
 
-def _linear_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
+def _linear_map(model: Any, verb: str, x: Any) -> LinearMap | None:
     scores = LinearMap(model.xbar, model.scalings.T)
     if verb == "transform":
         return scores
     if verb == "predict" and (rule := linear.bayes_rule(scores, model.centroids, model.priors)):
         return rule
-    if verb == "decision_function" and dtype.itemsize < model.xbar.itemsize:
-        # Its form depends on the digits that the result has room for.
+    # The form of the discriminants depends on the digits that the result has room for.
+    narrows = placement.result_dtype(x).itemsize < model.xbar.itemsize
+    if isinstance(x, np.ndarray) or (narrows and verb == "decision_function"):
         return None
-    # The scores are all that classification reads, so its program serves any number of columns.
+    # The scores are all that classification reads, so it can go on from those.
     identity = np.eye(len(scores.axes), dtype=model.xbar.dtype)
-    unread = dict.fromkeys(_LDA_DIMS)
-    reduced = replace(model, **unread | {"xbar": 0 * identity[0], "scalings": identity})
+    reduced = replace(model, xbar=0 * identity[0], scalings=identity)
     return scores._replace(then=partial(executor.apply, getattr(lda, verb), reduced))
 
 
@@ -179,6 +180,7 @@ _LDA_DIMS = {
     "within_std": "d",
     "within": "dd",
 }
+_UNREAD = dict.fromkeys(("means", "structure", "within_std", "within"))
 _GDA_DIMS = KERNEL_DIMS | {"held_out_centroids": "ck", "held_out_std": "k"}
 _RATIOS = {"fisher_ratios": "s", "explained_variance_ratio": "s"}
 _LDA = Method(
@@ -190,7 +192,7 @@ _LDA = Method(
     retry=_retry,
     memory_needed=_memory_needed,
     linear_map=_linear_map,
-    padding=Padding(_plan_lda, _DIMS | _LDA_DIMS),
+    padding=Padding(_plan_lda, _DIMS | _LDA_DIMS, partial(replace, **_UNREAD)),
     axis_prefix="LD",
     axes={"scalings": ".a", "structure": ".a"} | _RATIOS,
     likeness=_likeness,
@@ -203,7 +205,7 @@ _GDA = Method(
     "classes",
     retry=retry_kernel,
     memory_needed=kernel_need,
-    padding=Padding(_plan_gda, _DIMS | _GDA_DIMS),
+    padding=Padding(_plan_gda, _DIMS | _GDA_DIMS, if_ignores_zeros),
     axis_prefix="GD",
     axes={"centroids": ".a"} | _RATIOS,
 )

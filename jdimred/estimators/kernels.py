@@ -11,7 +11,6 @@ from jdimred._numerics import linalg
 from jdimred._numerics.krylov import most_in_krylov_block
 from jdimred._numerics.models import Status
 from jdimred._numerics.table import require_square
-from jdimred._runtime import executor
 from jdimred._runtime.method import Job, Method, Need, Padding, Plan, Settings, in_float64
 from jdimred._tables import placement
 from jdimred.core import kernel_pca
@@ -37,14 +36,18 @@ def kernel_need(job: Job) -> Need:
     return Need(cells, what, "Pass a smaller n_landmarks.")
 
 
-def takes_zero_columns(kernel: Any, gamma: Any) -> bool:
+def _takes_zero_columns(kernel: Any, gamma: Any) -> bool:
     """Whether columns of zeros leave this kernel as it is, and need no width of their own."""
-    return kernel in ("rbf", "poly", "linear") and not np.ndim(gamma)
+    return kernel in ("rbf", "poly", "linear") and not getattr(gamma, "ndim", 0)
 
 
 def pads_columns(job: Job, n_columns: int) -> bool:
     same = n_columns == job.shape[1]
-    return same or takes_zero_columns(job.settings["kernel"], job.settings["gamma"])
+    return same or _takes_zero_columns(job.settings["kernel"], job.settings["gamma"])
+
+
+def if_ignores_zeros(model: Any) -> Any:
+    return model if _takes_zero_columns(model.kernel.form, model.gamma) else None
 
 
 KERNEL_DIMS = {"origin": "d", "basis": ".d", "dual_coef": ".k"}
@@ -112,20 +115,6 @@ class OnKernel(Projection):
             "key": None if self.random_state is None else inputs.key(self.random_state),
         }
 
-    def _evaluate(self, verb: str, table: Any) -> Any:
-        model, room = self.model_, placement.bucket_for_columns(table.shape[1], True)
-        on_host = isinstance(table, np.ndarray) and isinstance(model.basis, np.ndarray)
-        if (
-            on_host
-            and room
-            and takes_zero_columns(model.kernel.form, model.gamma)
-            and not placement.is_large(table)
-        ):
-            basis = placement.padded(model.basis, (len(model.basis), room))
-            model = replace(model, basis=basis, origin=placement.padded(model.origin, (room,)))
-            table = placement.padded(table, (len(table), room))
-        return executor.apply(getattr(self._method.core, verb), model, table)
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
@@ -166,7 +155,9 @@ _KERNEL_PCA = Method(
     kernel_pca,
     retry=retry_kernel,
     memory_needed=kernel_need,
-    padding=Padding(_spare_axes, KERNEL_DIMS | {"eigenvalues": "k", "eigenvectors": ".k"}),
+    padding=Padding(
+        _spare_axes, KERNEL_DIMS | {"eigenvalues": "k", "eigenvectors": ".k"}, if_ignores_zeros
+    ),
     axis_prefix="KPC",
 )
 

@@ -23,7 +23,7 @@ class _Count(Fitted):
         return counts[0] if estimator is not None and np.ptp(np.asarray(counts)) == 0 else counts
 
 
-def _linear_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap:
+def _linear_map(model: Any, verb: str, x: Any) -> LinearMap:
     scale = model.scale if model.with_std else np.ones_like(model.scale)
     return LinearMap(model.mean * model.with_mean, scale)
 

@@ -76,11 +76,14 @@ def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
     most = most_in_krylov_block(count) if solver == "krylov" else eigen.most_in_block(count)
     if solver == "covariance" and eigen.is_direct(n_columns, most):
         most = n_columns
-    spare = {"n_components": min(most, n_rows, n_columns), "max_rank": np.asarray(count, np.int32)}
+    spare = {
+        "n_components": min(most, n_columns if n_rows >= n_features else n_rows),
+        "max_rank": np.asarray(count, np.int32),
+    }
     return Plan(settings | spare, sizes)
 
 
-def _pca_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
+def _pca_map(model: Any, verb: str, x: Any) -> LinearMap | None:
     if verb != "transform":
         return None
     # Dividing the components of a wide table by ones would take longer than applying them.
@@ -89,7 +92,7 @@ def _pca_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap | None:
     return LinearMap(centre, axes, 1.0 if model.whiten else model.explained_variance**0.5)
 
 
-def _svd_map(model: Any, verb: str, dtype: np.dtype) -> LinearMap:
+def _svd_map(model: Any, verb: str, x: Any) -> LinearMap:
     (centre, axes), values = svd.projection(model), model.singular_values[:, None]
     return LinearMap(centre, axes if verb == "transform" else axes / (values + (values == 0)))
 

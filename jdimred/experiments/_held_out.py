@@ -42,8 +42,10 @@ Real = list[Settings]
 _MIN_SWEEP = 8
 IMPRECISE = int(Status.UNRESOLVED | Status.NOT_CONVERGED)
 _MAX_SCATTER_CELLS = 1 << 26
+# Up to this many columns, even a table with fewer rows is fitted from its moments.
+_MAX_MERGED_WIDE = 128
 # A few milliseconds, beside the second or two that another program would take to compile.
-_CHEAP_PRODUCTS = 1 << 27
+_CHEAP_PRODUCTS, _CHEAP_ROWS = 1 << 27, 1024
 
 
 def _output(method: Method, model: Any, x: Array) -> tuple[Array, Array]:
@@ -183,9 +185,13 @@ def _buckets(problem: Problem, folds: Folds) -> list[tuple[int, int, int]]:
     """Held-out rows, columns and classes to pad to, coarsest first. The last pads only rows."""
     longest, n_features, n_classes = int(folds.sizes.max()), problem.x.shape[1], problem.n_classes
     fine = (placement.round_up(longest, 4 if longest > 64 else 1), n_features, n_classes)
+    if not n_classes:
+        return [fine]
     rows, room = placement.power_of_four(max(longest, 64)), placement.round_up(max(n_features, 16))
-    is_cheap = len(folds) * room**2 * (rows + room) <= _CHEAP_PRODUCTS
-    return [(rows, room, -(-n_classes // 12) * 12)] * (is_cheap and n_classes > 0) + [fine]
+    if rows <= _CHEAP_ROWS and len(folds) * room**2 * (rows + room) <= _CHEAP_PRODUCTS:
+        return [(rows, room, -(-n_classes // 12) * 12), fine]
+    room = placement.bucket_for_columns(n_features, False) or n_features
+    return [(fine[0], room, placement.bucket_for_classes(n_classes)), fine]
 
 
 def _sweeps(candidates: list[list[Job]]) -> list[_Sweep]:
@@ -238,7 +244,7 @@ class HeldOut:
                 jobs, chosen = [own or [] for own in wider], bucket
                 break
         self._sweeps, (self._test_rows, n_columns, self._n_classes) = _sweeps(jobs), chosen
-        self._is_coarse = chosen != buckets[-1]
+        self._is_coarse = chosen is not buckets[-1] and n_columns <= _MAX_MERGED_WIDE
         size = placement.round_up(max(len(problem), 256))
         size = max(len(folds) * self._test_rows, len(problem)) if self._is_coarse else size
         with placement.precision(self._dtype):
