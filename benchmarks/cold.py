@@ -1,4 +1,4 @@
-"""Time one contender in this fresh process, imports and compilation included."""
+"""Time one contender in this fresh process, after its imports."""
 
 import pickle
 import sys

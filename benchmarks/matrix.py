@@ -206,11 +206,11 @@ def report(cells):
     titles = [
         " ".join(p for p in c if p not in ("C", "object")).replace("float32 ", "") for c in columns
     ]
-    lines = [["Method", "Shape", *titles, "First fit (s)"], ["---"] * (len(columns) + 3)]
+    lines = [["Method", "Shape", *titles], ["---"] * (len(columns) + 2)]
     for row, keys in groupby(variants_in_order(cells), lambda key: key[:2]):
         keys = list(keys)
         parts = (" / ".join(shown(ratios[k]) for k in keys if k[2:5] == c) for c in columns)
-        lines.append([*row, *parts, f"{cells[keys[0]][1]:.1f}"])
+        lines.append([*row, *parts])
     values = np.array(list(ratios.values()))
     summary = (
         f"{len(values)} cells, geometric mean {np.exp(np.log(values).mean()):.2f}x, "
@@ -239,8 +239,7 @@ def main():
             if options.save:
                 with options.save.open("a") as file:
                     print(json.dumps(records[-1]), file=file)
-        # So that each first fit compiles all that it needs.
-        jax.clear_caches()
+        jax.clear_caches()  # Each program of the core takes a hundred of Linux's memory maps.
     if options.save:
         records = [json.loads(line) for line in options.save.read_text().splitlines()]
     print(report({tuple(key): value for key, value in records}))

@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 
 _HEADER = (
     "Work | Input | Fastest accurate peer | Warm, ours / peer (s) | Ratio | Target | "
-    "Cold (s) | Accuracy | Extra host memory (MB)"
+    "Later process (s) | Accuracy | Extra host memory (MB)"
 )
 
 

@@ -74,7 +74,9 @@ def _cold(case, contender, x, y, folder):
     path = folder / "table.pickle"
     path.write_bytes(pickle.dumps((x, y)))
     command = [sys.executable, "-m", "benchmarks.cold", case.name, contender.name, path]
-    done = subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[1])
+    options = {"check": True, "capture_output": True, "cwd": Path(__file__).parents[1]}
+    # Ours has just run, and so has its programs in the store.
+    done = subprocess.run(command, **options)
     path.unlink()
     return float(done.stdout.split()[-1])
 

@@ -26,6 +26,8 @@ import numpy as np
 import pytest
 
 from jdimred._numerics.tuning import tuning
+from jdimred._runtime import programs
+from tests.helpers import QUICK
 
 # Tracing leaves millions of objects in caches, and each full collection visits them all.
 gc.set_threshold(100_000, 50, 100)
@@ -68,6 +70,19 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@pytest.fixture
+def used(monkeypatch):
+    """The distinct programs that are called, by name, whether or not they are compiled already."""
+    seen, stored = {}, programs._program
+
+    def program(*key):
+        seen[key] = key[0].__name__
+        return stored(*key)
+
+    monkeypatch.setattr(programs, "_program", program)
+    return seen.values()
+
+
 # These run long programs, or are there to check what the optimiser makes of large ones.
 _OPTIMISED = ("large_tables", "forest", "limits", "classic")
 
@@ -78,7 +93,7 @@ def _programs(request):
     quick = not any(name in request.module.__name__ for name in _OPTIMISED)
     jax.config.update("jax_disable_most_optimizations", quick)
     # Another tuning also keeps the programs of the two kinds of module apart.
-    changes = {"usual_opt_level": 0} if quick else {}
+    changes = dict(QUICK) if quick else {}
     if platform := request.config.getoption("--platform"):
         changes["platform"] = platform
     with tuning(**changes):

@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# Unoptimised programs, and wide buckets in which many tests share them.
+QUICK = {"usual_opt_level": 0, "min_rows": 128, "min_columns": 32, "min_members": 8}
 _FOLDERS = (ROOT / "tests/data", ROOT / "jdimred/io/datasets")
 
 

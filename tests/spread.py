@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
+from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler, tuning
 from jdimred._runtime import programs
 from jdimred.core._solvers import kernel_width
-from tests.helpers import close, labelled
+from tests.helpers import QUICK, close, labelled
 
 N_ROWS = 4 * 37
 
@@ -134,4 +134,5 @@ def main(address=None, rank=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with tuning(**QUICK):
+        main(*sys.argv[1:])

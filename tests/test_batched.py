@@ -29,14 +29,16 @@ def datasets(rng, sizes, n_features=5):
 @pytest.mark.parametrize("form", ["stacked", "ragged", "device"])
 def test_equals_a_loop(name, form, rng):
     estimator, attribute = ESTIMATORS[name]
-    xs, ys = datasets(rng, [40, 61, 300, 35, 50] if form == "ragged" else [41] * 5)
+    xs, ys = datasets(
+        rng, [240, 256, 300, 235, 250] if form == "ragged" else [250 + 6 * (form == "device")] * 8
+    )
     weights = [rng.uniform(1, 2, len(y)) for y in ys]
     given = xs if form == "ragged" else np.stack(xs)
     if form == "device":
         with jax.enable_x64():
             given = jnp.asarray(given)
     batch = Batched(estimator).fit(given, ys, weights)
-    assert (len(batch), batch.failed_.size) == (5, 0)
+    assert (len(batch), batch.failed_.size) == (len(xs), 0)
     singles = [clone(estimator).fit(*member) for member in zip(xs, ys, weights, strict=True)]
     close(getattr(batch, attribute), [getattr(single, attribute) for single in singles])
     assert isinstance(getattr(batch, attribute), jax.Array) == (form == "device")
@@ -49,9 +51,9 @@ def test_equals_a_loop(name, form, rng):
             for result, single, x in zip(results, singles, xs, strict=True):
                 close(result, getattr(single, method)(x))
     restored = pickle.loads(pickle.dumps(batch))
-    for member in (batch[-1], restored[4]):
+    for member in (batch[-1], restored[len(xs) - 1]):
         assert type(member) is type(estimator)
-        close(member.transform(xs[0]), singles[4].transform(xs[0]))
+        close(member.transform(xs[0]), singles[-1].transform(xs[0]))
 
 
 def test_many_chunks_with_shared_labels(rng):

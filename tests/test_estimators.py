@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
-from jdimred._numerics.tuning import current
+from jdimred._numerics.tuning import Tuning, current
 from jdimred._runtime import programs
 from tests.helpers import close, labelled
 
@@ -193,12 +193,13 @@ def test_pipeline_and_grid_search(data):
     ],
     ids=["pca", "lda", "gda"],
 )
-def test_200_row_counts_compile_at_most_25_programs(model, sizes, rng, compilations):
+def test_200_row_counts_compile_at_most_25_programs(model, sizes, rng, used, tuned):
+    tuned(min_rows=Tuning().min_rows)
     x, y = labelled(rng, 100_000, 23)
     assert len(set(sizes.astype(int))) == 200
     for size in sizes.astype(int):
         model.fit(x[:size], y[:size]).transform(x[:size])
-    assert 0 < len(compilations) <= 25
+    assert 0 < len(used) <= 25
 
 
 def test_old_programs_are_freed(monkeypatch, rng, collect):
@@ -211,7 +212,8 @@ def test_old_programs_are_freed(monkeypatch, rng, collect):
     assert live[-1] <= live[1]
 
 
-def test_threads_in_mixed_precisions(data):
+def test_threads_in_mixed_precisions(data, tuned):
+    tuned(min_columns=Tuning().min_columns)  # As in the other threads.
     tables = [data[0].astype(dtype) for dtype in ("f4", "f8")] * 8
     expected = [LDA().fit_transform(x, data[1]) for x in tables]
     with ThreadPoolExecutor(4) as pool:

@@ -9,21 +9,13 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 from jdimred import GDA, LDA, PCA, KernelPCA, StandardScaler, TruncatedSVD, core, cross_validate
-from jdimred._runtime import programs
+from jdimred._numerics.tuning import Tuning
 from tests.helpers import close, close_trees, labelled, with_spectrum
 
 
-@pytest.fixture
-def used(monkeypatch):
-    """The distinct programs that are called, by name, whether or not they are compiled already."""
-    seen, stored = {}, programs._program
-
-    def program(*key):
-        seen[key] = key[0].__name__
-        return stored(*key)
-
-    monkeypatch.setattr(programs, "_program", program)
-    return seen.values()
+@pytest.fixture(autouse=True)
+def _default_buckets(tuned):
+    tuned(min_rows=Tuning().min_rows, min_columns=Tuning().min_columns)
 
 
 _PRIORS = np.array([0.5, 0.25, 0.25])

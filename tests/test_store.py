@@ -133,7 +133,7 @@ def test_the_file_used_longest_ago_makes_room(compiles, folder, monkeypatch):
         compiles(size)
     for path in folder.iterdir():
         os.utime(path, (0, 0))
-    monkeypatch.setattr(programs, "_MAX_BYTES", 2.5 * path.stat().st_size)
+    monkeypatch.setattr(programs, "_MAX_BYTES", 2.8 * path.stat().st_size)
     assert [compiles(size) for size in (5, 7, 5, 6)] == [False, True, False, True]
     assert len(list(folder.iterdir())) == 2
 

@@ -40,6 +40,10 @@ class Tuning:
     # On a CPU, level 1 compiles in under half the time of XLA's own 3, and products run as fast.
     usual_opt_level: int = 1
     max_unoptimised_cells: int = 1 << 12
+    # The smallest buckets. Larger ones mean fewer programs, and more work on padding.
+    min_rows: int = 32
+    min_columns: int = 4
+    min_members: int = 1
     # Whether elementwise work is written out before products read it.
     materializes: bool = True
     # Whether a scatter-add is quick and repeatable, and a loop quicker than a sort.
@@ -111,6 +115,9 @@ class Tuning:
 _TPU = Tuning(
     platform="tpu",
     has_float64=False,
+    min_rows=128,
+    min_columns=8,
+    min_members=8,
     materializes=False,
     is_sequential=False,
     tile_bytes=256 << 20,

@@ -68,12 +68,16 @@ def _chunk_bytes(on_device: bool) -> int:
 
 
 def in_chunks(
-    compute: Callable[[np.ndarray], Any], n_members: int, member_bytes: int, on_device: bool = False
+    compute: Callable[[np.ndarray], Any],
+    n_members: int,
+    member_bytes: int,
+    on_device: bool = False,
+    least: int = 1,
 ) -> Any:
     """Join ``compute(positions)`` over runs of equal length. The last repeats its end."""
     budget = _chunk_bytes(on_device)
     most = placement.round_up(max(budget // (2 * member_bytes), 1))
-    size = min(n_members if on_device else placement.round_up(n_members), most)
+    size = min(n_members if on_device else placement.round_up(max(n_members, least)), most)
     if n_members > size:
         # Even chunks, so that the last is not mostly padding.
         size = placement.round_up(-(-n_members // -(-n_members // size)), 4)
@@ -157,7 +161,8 @@ def fit(job: Job, batch: Batch, members: np.ndarray) -> Any:
 
     with placement.precision(dtype), executor.on_device_of(like_member(xs, members[0])):
         if not (isinstance(xs, jax.Array) and shards.is_sharded(xs)):
-            return in_chunks(compute, len(members), job.cells * dtype.itemsize, on_device)
+            size = job.cells * dtype.itemsize
+            return in_chunks(compute, len(members), size, on_device, current().min_members)
         # Each device fits the members that it holds, and only the models are collected.
         everyone = np.arange(len(xs))
         data = (*job.arguments(xs, targets(everyone)), weights(everyone))
@@ -200,4 +205,5 @@ def apply(function: Any, group: Group, xs: PerMember, shape: Shape, inverse: boo
 
     with placement.precision(dtype, model_dtype), executor.on_device_of(first):
         size = shape[0] * width * dtype.itemsize
-        return placement.cast(in_chunks(compute, len(members), size, on_device), dtype)
+        found = in_chunks(compute, len(members), size, on_device, current().min_members)
+        return placement.cast(found, dtype)

@@ -44,6 +44,7 @@ _SOURCE = sorted(
     for status in map(os.stat, Path(__file__).parents[1].rglob("*.py"))
 )
 _TRACED = (float, np.ndarray, jax.Array)
+_bytes_in: dict[Path, int] = {}
 _had_threads = _lost_threads = False
 
 
@@ -145,23 +146,26 @@ def _load(path: Path, device: Any) -> Any:
     return None
 
 
-def _make_room(folder: Path) -> None:
+def _make_room(folder: Path, added: int) -> None:
     """Remove the files that were used longest ago, until the rest are within the limit."""
-    files = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
-    total = 0
-    for status, name in sorted(files, key=lambda file: -file[0].st_mtime):
-        if (total := total + status.st_size) > _MAX_BYTES:
-            Path(name).unlink(missing_ok=True)
+    # Listing thousands of files is slow, above all on a network.
+    if (total := _bytes_in.get(folder, _MAX_BYTES) + added) > _MAX_BYTES:
+        files, total = [(entry.stat(), entry.path) for entry in os.scandir(folder)], 0
+        for status, name in sorted(files, key=lambda file: -file[0].st_mtime):
+            if total + status.st_size > 0.9 * _MAX_BYTES:
+                Path(name).unlink(missing_ok=True)
+            else:
+                total += status.st_size
+    _bytes_in[folder] = total
 
 
 def _save(path: Path, compiled: Any) -> None:
     """Keep a program if there is a way to. Other processes see all of the file or none."""
     with suppress(Exception), tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
-        (written := Path(scratch, path.name)).write_bytes(
-            zlib.compress(pickle.dumps(serialize(compiled)), 1)
-        )
+        written = Path(scratch, path.name)
+        size = written.write_bytes(zlib.compress(pickle.dumps(serialize(compiled)), 1))
         written.replace(path)
-        _make_room(path.parent)
+        _make_room(path.parent, size)
 
 
 @cache

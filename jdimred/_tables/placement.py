@@ -24,7 +24,7 @@ ALIGNMENT = 64
 _FLOATS = (FLOAT32, FLOAT64, np.dtype(np.float16), np.dtype(jnp.bfloat16))
 # Below this many cells a call's overhead outweighs any padding.
 _FREE_CELLS = 4096
-_MIN_ROWS = 32
+
 _FINE_FROM = 512
 _CHEAP_CELLS = 1 << 17
 _MAX_PADDED_COLUMNS = 256
@@ -158,6 +158,7 @@ def bucket_for_columns(n_features: int, is_cheap: bool) -> int:
 
     Columns are cheap if the rows are few, or the work is on pairs of them.
     """
+    n_features = max(n_features, current().min_columns)
     step = 4 if n_features <= 8 and not is_cheap else 8 if n_features <= 64 else 16
     return -(-n_features // step) * step * (n_features <= _MAX_PADDED_COLUMNS)
 
@@ -177,7 +178,7 @@ def bucket_for_fit(n_rows: int, n_features: int, pairwise: bool, steps: int = 1)
         steps = max(steps, min(round_up(n_rows) // (2 * _FINE_FROM), 16), 2)
     elif pairwise and n_rows > _FINE_FROM // 4:
         steps = max(steps, 2)
-    size = round_up(max(n_rows, _MIN_ROWS), steps)
+    size = round_up(max(n_rows, current().min_rows), steps)
     if wide:
         return min(size, n_features - 1)
     return size if pairwise or steps > 1 else max(size, bucket_for_rows(n_rows, n_features))
