@@ -13,14 +13,14 @@ class Timing(NamedTuple):
     place: str
     contender: Contender
     warm: float
-    cold: float | None
+    cold: tuple[float, float] | None
     quality: float
     megabytes: float
 
 
 _HEADER = (
     "Work | Input | Fastest accurate peer | Warm, ours / peer (s) | Ratio | Target | "
-    "Later process (s) | Accuracy | Extra host memory (MB)"
+    "Import (s) | Later process (s) | Accuracy | Extra host memory (MB)"
 )
 
 
@@ -28,6 +28,7 @@ def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
     case, ratio = ours.case, peer.warm / ours.warm
     target = case.targets.get(peer.contender.group) if ours.dtype == "float32" else None
     digits = ".0e" if case.measure.endswith("error") else ".4f"
+    colds = [one.cold or (0, 0) for one in (ours, peer)]
     cells = [
         case.title,
         ours.dtype + (" on the device" if ours.place == "device" else ""),
@@ -35,7 +36,7 @@ def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
         f"{ours.warm:.3g} / {peer.warm:.3g}",
         f"{ratio:.1f}x",
         "" if target is None else f"{target}x" + ("" if ratio >= target else ", missed"),
-        "" if None in (ours.cold, peer.cold) else f"{ours.cold:.1f} / {peer.cold:.1f}",
+        *(f"{a:.2f} / {b:.2f}" if a and b else "" for a, b in zip(*colds, strict=True)),
         f"{case.measure} {ours.quality:{digits}} / {peer.quality:{digits}}",
         f"{ours.megabytes:.0f} / {peer.megabytes:.0f}",
     ]
@@ -45,9 +46,7 @@ def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
 def _alone(ours: Timing) -> str:
     given = ours.dtype + (" on the device" if ours.place == "device" else "")
     accuracy = f"{ours.case.measure} {ours.quality:.4g}"
-    return (
-        f"{ours.case.title} | {given} | | {ours.warm:.3g} | | | | {accuracy} | {ours.megabytes:.0f}"
-    )
+    return f"{ours.case.title} | {given} | | {ours.warm:.3g} | | | | | {accuracy} | {ours.megabytes:.0f}"
 
 
 def table(timings: list[Timing]) -> list[str]:
@@ -69,5 +68,5 @@ def table(timings: list[Timing]) -> list[str]:
                     small_jobs.append(best.warm / ours.warm)
     if small_jobs:
         mean = statistics.geometric_mean(small_jobs)
-        rows.append(f"Batches and GDA | | geometric mean | | {mean:.1f}x | 2x | | |")
+        rows.append(f"Batches and GDA | | geometric mean | | {mean:.1f}x | 2x | | | |")
     return [f"| {row} |" for row in rows]

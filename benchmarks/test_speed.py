@@ -78,7 +78,7 @@ def _cold(case, contender, x, y, folder):
     # Ours has just run, and so has its programs in the store.
     done = subprocess.run(command, **options)
     path.unlink()
-    return float(done.stdout.split()[-1])
+    return tuple(map(float, done.stdout.split()[-2:]))
 
 
 @pytest.mark.filterwarnings("ignore")

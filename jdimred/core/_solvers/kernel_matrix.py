@@ -46,7 +46,7 @@ def panels(plan: Plan, tile: Tile, of_products: bool) -> tuple[Array, list[Array
         status = flag(asymmetric, Status.NOT_POSITIVE_DEFINITE)
         return x[:, :0], [x[span.start :, span] for span in columns], status
     basis = jnp.where(present[:, None], kernel.prepare(blank(x, tile.weights), origin), 0)
-    lower = [kernel(basis[span.start :], basis[span]) for span in columns]
+    lower = kernel.blocks(basis, basis, [(slice(span.start, None), span) for span in columns])
     return basis, *_exact_diagonal(kernel, squared_lengths(basis), lower)
 
 

@@ -49,26 +49,32 @@ class Kernel:
                     f"for {a.shape} and {b.shape} it gave {values.shape}."
                 )
             return values.astype(a.dtype)
-        if self.form != "rbf":
-            return self.of_products(inner(a, b))
+        return self.blocks(a, b, [(slice(None), slice(None))])[0]
+
+    def blocks(self, a: Array, b: Array, places: list[tuple[slice, slice]]) -> list[Array]:
+        """Some blocks of the kernel, each at its rows of ``a`` and of ``b``."""
+        if callable(self.form):
+            return [self(a[i], b[j]) for i, j in places]
         lengths = squared_lengths(a), squared_lengths(b)
 
-        def by_products() -> Array:
-            return self.of_products(inner(a, b), *lengths)
+        def by_products(i: slice = slice(None), j: slice = slice(None)) -> Array:
+            return self.of_products(inner(a[i], b[j]), lengths[0][i], lengths[1][j])
+
+        def usual() -> list[Array]:
+            return [by_products(*place) for place in places]
 
         def mended(row: tuple[Array, Array, Array]) -> Array:
             own, length, values = row
             return lax.cond(length > FAR, lambda: _rbf_of_differences(own, b), lambda: values)
 
-        def with_far_rows() -> Array:
-            return lax.map(mended, (a, lengths[0], by_products()))
+        def with_far_rows() -> list[Array]:
+            whole = lax.map(mended, (a, lengths[0], by_products()))
+            return [whole[place] for place in places]
 
         far = jnp.any(lengths[0] > FAR) & jnp.any(lengths[1] > FAR / 2)
-        return (
-            by_products()
-            if rules_out(far)
-            else lax.cond(in_any_member(far), with_far_rows, by_products)
-        )
+        if self.form != "rbf" or rules_out(far):
+            return usual()
+        return lax.cond(in_any_member(far), with_far_rows, usual)
 
     def of_products(self, products: Array, *lengths: Array) -> Array:
         """A named kernel, from the products of two tables' rows and their squared lengths."""
