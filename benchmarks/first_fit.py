@@ -67,6 +67,14 @@ def grid(shape):
     return lambda: [PCA(count).fit_transform(x) for count in range(1, 41)]
 
 
+def command(*arguments):
+    from typer.testing import CliRunner
+
+    from jdimred.cli import commands, runs  # noqa: F401
+
+    return lambda: CliRunner().invoke(commands.app, arguments, catch_exceptions=False)
+
+
 _LARGE, _MAP = (20_000, 1934), (20_000, 50, 10)
 CASES = {
     "PCA 569 x 30": partial(fitting, "PCA", (569, 30), 2),
@@ -84,6 +92,7 @@ CASES = {
     "1000 PCAs of 300 x 40": batch,
     "t-SNE 20,000 x 50": partial(fitting, "TSNE", _MAP, dtype=np.float32),
     "UMAP 20,000 x 50": partial(fitting, "UMAP", _MAP, dtype=np.float32),
+    "jdimred lda iris": partial(command, "lda", "iris"),
     "5-fold LDA of 200 tables": study,
     "The same in scikit-learn": partial(study, peer=True),
     "PCA(1) to PCA(40) of 1797 x 64": partial(grid, (1797, 64)),
@@ -109,10 +118,10 @@ def main(pattern=""):
     print("| Work | Programs | First ever | Later process | Warm |\n" + "| --- " * 5 + "|")
     for title in filter(partial(re.search, pattern), CASES):
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "benchmarks.first_fit", title]
+            line = [sys.executable, "-m", "benchmarks.first_fit", title]
             run = partial(subprocess.check_output, env=os.environ | {"JDIMRED_CACHE": folder})
-            first, programs = json.loads(run([*command, "1"]))
-            later, warm, again = json.loads(run([*command, "2"]))
+            first, programs = json.loads(run([*line, "1"]))
+            later, warm, again = json.loads(run([*line, "2"]))
         count = f"{programs}, and {again} again" if again else programs
         print(f"| {title} | {count} | {first:.2f} | {later:.2f} | {warm:.3f} |", flush=True)
 
