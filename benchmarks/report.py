@@ -45,8 +45,8 @@ def _row(ours: Timing, peer: Timing, accurate: bool) -> str:
 
 def _alone(ours: Timing) -> str:
     given = ours.dtype + (" on the device" if ours.place == "device" else "")
-    accuracy = f"{ours.case.measure} {ours.quality:.4g}"
-    return f"{ours.case.title} | {given} | | {ours.warm:.3g} | | | | | {accuracy} | {ours.megabytes:.0f}"
+    timing = f"{ours.case.title} | {given} | | {ours.warm:.3g}"
+    return f"{timing} | | | | | {ours.case.measure} {ours.quality:.4g} | {ours.megabytes:.0f}"
 
 
 def table(timings: list[Timing]) -> list[str]:

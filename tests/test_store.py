@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+import jdimred
 from jdimred import StandardScaler
 from jdimred._numerics.arithmetic import reciprocal
 from jdimred._runtime import programs
@@ -95,6 +96,13 @@ def test_a_program_from_the_cache_of_jax_is_not_stored_again(compiles, folder, t
         configure(before)
     assert not list(folder.iterdir())
     assert [compiles(), compiles()] == [True, False]
+
+
+def test_the_methods_of_experiments_can_be_part_of_a_key():
+    kinds = [getattr(jdimred, name) for name in jdimred.__all__]
+    methods = {kind._method for kind in kinds if hasattr(kind, "_method")}
+    methods = {method for method in methods if method.statistic or method.padding}
+    assert len({programs._path_of(method) for method in methods} - {None}) == len(methods) >= 7
 
 
 def test_the_users_own_code_is_never_stored(compiles, folder):

@@ -37,7 +37,7 @@ _MAX_PROGRAMS = 160
 OWN_OPT_LEVEL = 3
 _MAX_BYTES = 256 << 20
 # The key holds their versions. Code from anywhere else could change unnoticed.
-_VERSIONED = {"jdimred", "jax", "jaxlib", "numpy", "ml_dtypes", "builtins", "functools", "types"}
+_VERSIONED = {"jdimred", "jax", "jaxlib", "numpy", "ml_dtypes", *sys.stdlib_module_names}
 # Read on import, since this process goes on running that source whatever happens to the files.
 _SOURCE = sorted(
     (status.st_mtime_ns, status.st_size)
