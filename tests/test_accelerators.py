@@ -192,7 +192,7 @@ _ON_DEVICE = {
 
 @pytest.mark.parametrize("name", _ON_DEVICE)
 def test_a_table_on_the_device_stays_there(name, rng, monkeypatch):
-    x, y = labelled(rng, 256, 32)
+    x, y = labelled(rng, 1024, 32)
     x, fetched = x.astype(np.float32), []
 
     def noting(convert):

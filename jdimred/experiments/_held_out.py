@@ -45,7 +45,7 @@ _MAX_SCATTER_CELLS = 1 << 26
 # Up to this many columns, even a table with fewer rows is fitted from its moments.
 _MAX_MERGED_WIDE = 128
 # A few milliseconds, beside the second or two that another program would take to compile.
-_CHEAP_PRODUCTS, _CHEAP_ROWS = 1 << 27, 1024
+_CHEAP_PRODUCTS, _CHEAP_ROWS, _FEW_FOLDS = 1 << 27, 1024, 10
 
 
 def _output(method: Method, model: Any, x: Array) -> tuple[Array, Array]:
@@ -181,17 +181,27 @@ def _shared(jobs: list[Job], n_columns: int, n_classes: int) -> list[Job] | None
     return found
 
 
-def _buckets(problem: Problem, folds: Folds) -> list[tuple[int, int, int]]:
-    """Held-out rows, columns and classes to pad to, coarsest first. The last pads only rows."""
+class _Bucket(NamedTuple):
+    n_rows: int
+    test_rows: int
+    n_columns: int
+    n_classes: int
+
+
+def _buckets(problem: Problem, folds: Folds) -> list[_Bucket]:
+    """The sizes to pad to, coarsest first. The last pads only rows."""
     longest, n_features, n_classes = int(folds.sizes.max()), problem.x.shape[1], problem.n_classes
-    fine = (placement.round_up(longest, 4 if longest > 64 else 1), n_features, n_classes)
+    test_rows = placement.round_up(longest, 4 if longest > 64 else 1)
+    fine = _Bucket(placement.round_up(max(len(problem), 256)), test_rows, n_features, n_classes)
     if not n_classes:
         return [fine]
-    rows, room = placement.power_of_four(max(longest, 64)), placement.round_up(max(n_features, 16))
-    if rows <= _CHEAP_ROWS and len(folds) * room**2 * (rows + room) <= _CHEAP_PRODUCTS:
-        return [(rows, room, -(-n_classes // 12) * 12), fine]
+    rows, room = placement.power_of_four(max(longest, 256)), placement.round_up(max(n_features, 16))
+    is_cheap = len(folds) * room**2 * (rows + room) <= _CHEAP_PRODUCTS
+    if is_cheap and rows <= _CHEAP_ROWS and len(folds) <= _FEW_FOLDS:
+        n_rows = len(folds) * rows if len(problem) <= len(folds) * rows else fine.n_rows
+        return [_Bucket(n_rows, rows, room, -(-n_classes // 12) * 12), fine]
     room = placement.bucket_for_columns(n_features, False) or n_features
-    return [(fine[0], room, placement.bucket_for_classes(n_classes)), fine]
+    return [fine._replace(n_columns=room, n_classes=placement.bucket_for_classes(n_classes)), fine]
 
 
 def _sweeps(candidates: list[list[Job]]) -> list[_Sweep]:
@@ -240,13 +250,12 @@ class HeldOut:
         )
         chosen = buckets[-1]
         for bucket in buckets * runs_once:
-            if all(wider := [_shared(own, *bucket[1:]) for own in jobs]):
+            if all(wider := [_shared(own, bucket.n_columns, bucket.n_classes) for own in jobs]):
                 jobs, chosen = [own or [] for own in wider], bucket
                 break
-        self._sweeps, (self._test_rows, n_columns, self._n_classes) = _sweeps(jobs), chosen
-        self._is_coarse = chosen is not buckets[-1] and n_columns <= _MAX_MERGED_WIDE
-        size = placement.round_up(max(len(problem), 256))
-        size = max(len(folds) * self._test_rows, len(problem)) if self._is_coarse else size
+        self._sweeps, (size, self._test_rows, n_columns, self._n_classes) = _sweeps(jobs), chosen
+        self._merges_wide = chosen is not buckets[-1] and n_columns <= _MAX_MERGED_WIDE
+
         with placement.precision(self._dtype):
             x = executor.extended(problem.x, (size, n_columns))
             self._data = jax.device_put((x, lengthened(problem.weights, size, self._dtype)))
@@ -272,7 +281,7 @@ class HeldOut:
         job, tall = sweep.jobs[0], len(folds.held_out) - folds.sizes.max() >= n_features
         merges = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings)
         with placement.precision(*(job.dtype for job in sweep.jobs)):
-            if merges and (tall or self._is_coarse) and folds.trains is None:
+            if merges and (tall or self._merges_wide) and folds.trains is None:
                 if job.method.leave_one_out and folds.sizes.max() == 1 and not any(sweep.swept):
                     rows_per_column = (weights.sum() - weights.max()) / n_features
                     if formula := job.method.leave_one_out(job.settings, rows_per_column):
