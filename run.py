@@ -66,7 +66,7 @@ def main(command="--help", *rest):
         for tool in (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",)):
             module(*tool, cwd=ROOT)
     elif command == "bench":
-        install("dev,peers")
+        install("cli,dev,peers")
         fair = {name: value for name, value in os.environ.items() if name not in UNFAIR}
         module("pytest", "benchmarks", *rest, cwd=ROOT, env=fair)
     elif command == "h100":

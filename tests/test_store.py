@@ -66,7 +66,7 @@ def test_another_processor_version_or_source_has_its_own_programs(name, compiles
     compiles()
     monkeypatch.setattr(programs, "_surroundings", programs._surroundings.__wrapped__)
     assert not compiles()
-    monkeypatch.setattr(programs, name, [] if name == "_SOURCE" else lambda *_: "other")
+    monkeypatch.setattr(programs, name, [(0, 0)] if name == "_SOURCE" else lambda *_: "other")
     assert compiles()
 
 

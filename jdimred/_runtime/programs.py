@@ -119,7 +119,8 @@ def _path_of(recipe: Any) -> Path | None:
     describer = _Describer(text := io.BytesIO())
     describer.fast = True  # Otherwise the bytes depend on which equal parts are one object.
     with suppress(OSError, pickle.PicklingError, TypeError, ValueError, AttributeError):
-        if folder := _private_folder():
+        # A frozen application has no source to tell its versions apart by.
+        if _SOURCE and (folder := _private_folder()):
             describer.dump((recipe, repr(settings), flags, _surroundings()))
             return folder / hashlib.sha256(text.getvalue()).hexdigest()
     return None
