@@ -60,3 +60,12 @@ def test_groups_that_are_thousands_of_widths_apart_in_float32(rng):
     x = np.float32(labelled(rng)[0] + 3000 * (np.arange(60) % 2)[:, None])
     peer = decomposition.KernelPCA(4, kernel="rbf").fit(x.astype(float))
     close(KernelPCA(4, kernel="rbf").fit(x).eigenvalues_, peer.eigenvalues_, 1e-5)
+
+
+@pytest.mark.parametrize(("n_rows", "n_landmarks"), [(128, None), (400, None), (400, 100)])
+def test_tiny_units(n_rows, n_landmarks, rng):
+    x = rng.standard_normal((n_rows, 30)) / np.arange(1, 31) ** 0.2
+    expected = np.linalg.svd(x - x.mean(axis=0), compute_uv=False)[:3] ** 2
+    for unit in (1e-9, 1e-12):
+        fitted = KernelPCA(3, n_landmarks=n_landmarks).fit((x * unit).astype(np.float32))
+        close(fitted.eigenvalues_ / unit**2, expected, 1e-3)

@@ -1,6 +1,7 @@
 """Eigenpairs of symmetric matrices, with their derivative.
 
 Vectors are rows, values descend, and an operator maps a (b, d) block of rows to its image.
+Residuals are squared, so a matrix must come in units that put its largest value far from underflow.
 """
 
 import math
@@ -83,10 +84,9 @@ def falls_short(values: Array, residuals: Array, tolerance: ArrayLike, wanted: A
 
     False for NaN, so that a failed member does not hold up its batch.
     """
-    scale = reciprocal(values[0])  # The squares of residuals may leave the dtype's range.
-    limit = jnp.maximum(tolerance * values * scale, 16 * eps(values.dtype))
+    limit = jnp.maximum(tolerance * values, 16 * eps(values.dtype) * values[0])
     counts = wanted is None or jnp.arange(len(values)) < wanted
-    return jnp.any(counts & (jnp.linalg.norm(residuals * scale, axis=1) > limit))
+    return jnp.any(counts & (jnp.linalg.norm(residuals, axis=1) > limit))
 
 
 def signs(axes: Array, data_eps: float) -> Array:
@@ -213,10 +213,13 @@ def rough_subspace(operator: Operator, start: Array, trace: Array) -> Subspace:
     """A few plain multiplications, far cheaper than a round, give the first one a useful start."""
 
     scale = reciprocal(trace)
-    if current().avoids_waits:
+
+    def cubed(rows: Array) -> Array:
         # Each scaling is a launch, so two products share one.
-        rows = linalg.orthonormal(operator(operator(operator(start * scale)) * scale) * scale)
-        return _ritz(operator, operator(operator(operator(rows) * scale * scale)) * scale)
+        return operator(operator(operator(rows) * scale * scale)) * scale
+
+    if current().avoids_waits:
+        return _ritz(operator, cubed(linalg.orthonormal(cubed(start))))
     vectors = lax.fori_loop(0, 4, lambda _, rows: operator(rows) * scale, start)
     # Values that fall to zero make the first filter one more such multiplication.
     values = jnp.zeros(len(start), start.dtype).at[0].set(trace)

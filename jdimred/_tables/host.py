@@ -198,8 +198,8 @@ class HostTable(Table):
         centres, unit = class_centres(*sample, self.take(first))
         for _ in range(2):
             sums = self.sums_about(centres, unit, diagonal)
-            found, level = _judged_moments(counts, centres, unit, sums, status, self.data_eps)
-            if (level := np.asarray(level)) != 1:
+            found, fault = _judged_moments(counts, centres, unit, sums, status, self.data_eps)
+            if (level := int(np.asarray(fault))) != 1:
                 break
             centres = found.means
         return super().moments(n_classes, diagonal) if level else found

@@ -88,14 +88,14 @@ def to_host(tree: Model, copy: bool = True) -> Model:
 def cast(tree: Model, dtype: np.dtype) -> Model:
     """The same tree with its real arrays in ``dtype``."""
 
-    def converted(leaf: AnyArray) -> AnyArray:
+    def converted(leaf: Any) -> Any:
         if leaf.dtype == dtype or leaf.dtype.kind != "f":
             return leaf
         # A float64 model's log probability may be below all that float32 has.
         with precision(leaf.dtype, dtype), np.errstate(over="ignore"):
             return leaf.astype(dtype)
 
-    return converted(tree) if type(tree) is np.ndarray else jax.tree.map(converted, tree)  # type: ignore[return-value]
+    return converted(tree) if type(tree) is np.ndarray else jax.tree.map(converted, tree)
 
 
 def resized(array: AnyArray, axis: int, size: int) -> AnyArray:

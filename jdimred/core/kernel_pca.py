@@ -13,7 +13,15 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen, linalg
-from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt, with_diagonal
+from jdimred._numerics.arithmetic import (
+    eps,
+    inner,
+    matmul,
+    power_of_two,
+    reciprocal,
+    safe_sqrt,
+    with_diagonal,
+)
 from jdimred._numerics.krylov import krylov_block_size, krylov_eigenpairs
 from jdimred._numerics.models import Status, flag, location, model, nan_if_fatal, unless_fatal
 from jdimred._numerics.moments import Moments, Tile, residual_dof
@@ -82,29 +90,31 @@ class _Solution(NamedTuple):
     status: Array
 
 
-def _centred_times(panels: list[Array], weights: Array, block: Array) -> Array:
-    """``block`` times the centred kernel, whose rows and columns carry the weights' roots."""
+def _centred_times(panels: list[Array], weights: Array, unit: Array, block: Array) -> Array:
+    """``block`` times the centred kernel in ``unit``s, with the weights' roots on both sides."""
     shares, roots = weights / jnp.sum(weights), safe_sqrt(weights)
     block = block * roots
     centred = block - jnp.sum(block, axis=1, keepdims=True) * shares
     images = kernel_matrix.panels_times(panels, centred)
-    return (images - matmul(images, shares)[:, None]) * roots
+    return (images - matmul(images, shares)[:, None]) / unit * roots
 
 
-def _centred(panels: list[Array], weights: Array) -> Array:
+def _centred(panels: list[Array], weights: Array, unit: Array) -> Array:
     """The matrix of `_centred_times`."""
     matrix, roots = kernel_matrix.from_panels(panels), safe_sqrt(weights)
     shares = weights / jnp.sum(weights)
     means = matmul(shares, matrix)
     shift = means - matmul(means, shares) / 2
-    return (matrix - shift - shift[:, None]) * roots * roots[:, None]
+    return (matrix - shift - shift[:, None]) / unit * roots * roots[:, None]
 
 
 @jit
 def _exact(plan: Plan, tile: Tile, of_products: bool, count: int, wanted: Any) -> _Solution:
     weights, size = tile.weights, len(tile.weights)
     basis, panels, status = kernel_matrix.panels(plan, tile, of_products)
-    operator = Partial(_centred_times, panels, weights)
+    diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
+    unit = power_of_two(jnp.max(jnp.abs(diagonal)))
+    operator = Partial(_centred_times, panels, weights, unit)
     fixed, block = lax.stop_gradient(operator), krylov_block_size(count)
     if size >= 24 * block:
         guess, tolerance = jnp.zeros((block, size), weights.dtype), eps(weights.dtype) ** 0.5
@@ -113,12 +123,11 @@ def _exact(plan: Plan, tile: Tile, of_products: bool, count: int, wanted: Any) -
     else:
         found = eigen.leading_spectrum(_centred(*fixed.args), count, wanted)
     values, vectors = eigen.differentiable(operator, found.pairs)
-    shares = weights / jnp.sum(weights)
+    values, shares = values * unit, weights / jnp.sum(weights)
     dual = vectors * safe_sqrt(weights) * reciprocal(safe_sqrt(values))[:, None]
     dual = dual - jnp.sum(dual, axis=1, keepdims=True) * shares
     kernel_means = kernel_matrix.panels_times(panels, shares[None])[0]
     scores = vectors * reciprocal(safe_sqrt(weights)) * safe_sqrt(values)[:, None]
-    diagonal = jnp.concatenate([jnp.diagonal(panel) for panel in panels])
     # The entries round independently, so their errors add up as a root of the rows.
     n_present = jnp.sum(weights != 0, dtype=shares.dtype)
     rounding = matmul(jnp.abs(diagonal), weights) * n_present**-0.5
@@ -130,9 +139,13 @@ def _exact(plan: Plan, tile: Tile, of_products: bool, count: int, wanted: Any) -
 @jit
 def _in_span(basis: Array, own: Array, features: Moments, count: int, wanted: Any) -> _Solution:
     """Solve ``scatter a = value own a``, since an axis ``a`` has the squared norm ``a' own a``."""
+    # The scatter holds squares of the kernel's values, which in their own units may underflow.
+    root = power_of_two(safe_sqrt(jnp.max(jnp.diagonal(own))))
+    unit, kernel_means = root * root, features.means[0]
+    own, scatter = own / unit, replace(features, unit=features.unit / unit).scatter
     ridge = linalg.least_ridge(own.dtype) * jnp.trace(own)
     factor = linalg.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
-    scatter, kernel_means = features.scatter, features.means[0]
+
     whitened = linalg.forward(factor, linalg.forward(factor, scatter).T)
     found = eigen.leading_spectrum((whitened + whitened.T) / 2, count, wanted)
     values, vectors = found.pairs
@@ -142,8 +155,9 @@ def _in_span(basis: Array, own: Array, features: Moments, count: int, wanted: An
     inexact = (ridge * jnp.sum(dual**2, axis=1) > 3e-3) | found.is_blurred()
     status = flag(jnp.isnan(factor[-1, -1]), Status.NOT_POSITIVE_DEFINITE)
     status = unless_fatal(features.status, status)
-    scores, present = inner(dual, own - kernel_means), jnp.ones(len(own), bool)
-    return _Solution(basis, present, kernel_means, values, dual, scores, rounding, inexact, status)
+    scores, present = inner(dual, own - kernel_means / unit), jnp.ones(len(own), bool)
+    parts = (values * unit, dual / root, scores * root, rounding * unit)
+    return _Solution(basis, present, kernel_means, *parts, inexact, status)
 
 
 @jit

@@ -16,7 +16,7 @@ BUDGETS = {
     "lda_batch": (50, 0, 30),
     "gda": (55, 0, 140),
     "gda_landmarks": (80, 0, 480),
-    "pca": (80, 4, 350),
+    "pca": (85, 4, 350),
     "factors": (350, 12, 180),
 }
 STEP_BUDGET = (30, 0, 10)
