@@ -64,6 +64,13 @@ def test_a_column_without_spread_keeps_its_small_gaps(rng):
     assert LDA().fit(x, y).score(x, y) == 1
 
 
+def test_float32_discriminants_of_a_sparse_table_do_not_tie_beside_a_far_class(rng):
+    x, y = with_far_class(rng, 999_999, 2000, 50)
+    x[:, 2:] *= rng.random((len(x), 48)) < 0.05
+    fitted, table = LDA().fit(x, y), sparse.csr_array(x.astype(np.float32))
+    assert np.mean(fitted.decision_function(table).argmax(axis=1) == fitted.predict(x)) > 0.99
+
+
 def test_a_sparse_table_with_a_far_class_or_an_offset(rng):
     x, y = with_far_class(rng, 999_999_999, 2000, 50)
     x[:, 2:] *= rng.random((len(x), 48)) < 0.05
