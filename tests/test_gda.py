@@ -152,3 +152,13 @@ def test_wild_cells_cost_only_their_own_rows(n_wild, code, n_landmarks, dtype):
     assert model.score(x[400:], y[400:]) > 0.98
     assert 0.7 < model.gamma_ * x[n_wild:].var(axis=0).sum() < 1.4
     assert np.isfinite(model.transform(x)).all()
+
+
+@pytest.mark.parametrize("n_landmarks", [None, 50])
+def test_a_kernel_in_tiny_units(n_landmarks, rng):
+    x, y = labelled(rng, 128)
+    model = GDA(kernel="linear", gamma=1.0, n_landmarks=n_landmarks)
+    exact, narrow = model.fit(x, y).fisher_ratios_, x.astype(np.float32)
+    expected, tiny = model.fit(narrow, y).predict_proba(narrow), narrow * np.float32(2.0**-40)
+    close(model.fit(tiny, y).predict_proba(tiny), expected, 1e-3)
+    close(model.fisher_ratios_, exact, 1e-3)

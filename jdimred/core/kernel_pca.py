@@ -139,10 +139,9 @@ def _exact(plan: Plan, tile: Tile, of_products: bool, count: int, wanted: Any) -
 @jit
 def _in_span(basis: Array, own: Array, features: Moments, count: int, wanted: Any) -> _Solution:
     """Solve ``scatter a = value own a``, since an axis ``a`` has the squared norm ``a' own a``."""
-    # The scatter holds squares of the kernel's values, which in their own units may underflow.
-    root = power_of_two(safe_sqrt(jnp.max(jnp.diagonal(own))))
-    unit, kernel_means = root * root, features.means[0]
-    own, scatter = own / unit, replace(features, unit=features.unit / unit).scatter
+    kernel_means = features.means[0]
+    own, features, root = kernel_matrix.in_own_units(own, features)
+    scatter, unit = features.scatter, root * root
     ridge = linalg.least_ridge(own.dtype) * jnp.trace(own)
     factor = linalg.cholesky(with_diagonal(own, jnp.diagonal(own) + jnp.where(ridge, ridge, 1)))
 
@@ -155,7 +154,7 @@ def _in_span(basis: Array, own: Array, features: Moments, count: int, wanted: An
     inexact = (ridge * jnp.sum(dual**2, axis=1) > 3e-3) | found.is_blurred()
     status = flag(jnp.isnan(factor[-1, -1]), Status.NOT_POSITIVE_DEFINITE)
     status = unless_fatal(features.status, status)
-    scores, present = inner(dual, own - kernel_means / unit), jnp.ones(len(own), bool)
+    scores, present = inner(dual, own - features.means[0]), jnp.ones(len(own), bool)
     parts = (values * unit, dual / root, scores * root, rounding * unit)
     return _Solution(basis, present, kernel_means, *parts, inexact, status)
 

@@ -102,6 +102,7 @@ def exact(plan: Plan, tile: Tile, of_products: bool, classes: Classes, ridge: Ar
 @jit
 def nystroem(basis: Array, own: Array, features: Moments, classes: Classes, ridge: Any) -> Solution:
     """LDA on the kernel features, where the squared norm of an axis ``a`` is ``a' own a``."""
+    own, features, root = kernel_matrix.in_own_units(own, features)
     penalty = ridge * (jnp.mean(jnp.diagonal(own)) - jnp.mean(own))
     data = features.scatter / classes.divisor
     within = data + penalty / classes.divisor * own
@@ -120,5 +121,6 @@ def nystroem(basis: Array, own: Array, features: Moments, classes: Classes, ridg
     ratios = discriminant.ratios(axes, classes)
     dof = jnp.trace(smoother) + jnp.sum(share * ratios / (1 + ratios))
     centroids = inner(offsets + residual, dual)
-    axes = axes._replace(vectors=dual, status=axes.status | features.status & Status.UNRESOLVED)
-    return Solution(basis, kernel_means, axes, centroids, share, dof)
+    status, unit = axes.status | features.status & Status.UNRESOLVED, root * root
+    axes = axes._replace(vectors=dual / unit, status=status)
+    return Solution(basis, kernel_means * unit, axes, centroids, share, dof)

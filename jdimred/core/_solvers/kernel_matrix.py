@@ -1,13 +1,21 @@
 """A kernel on the training rows: on all pairs of them, or between them and landmarks."""
 
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
 from jdimred._numerics import linalg
-from jdimred._numerics.arithmetic import eps, inner, matmul, squared_lengths
+from jdimred._numerics.arithmetic import (
+    eps,
+    inner,
+    matmul,
+    power_of_two,
+    safe_sqrt,
+    squared_lengths,
+)
 from jdimred._numerics.models import Status, flag
 from jdimred._numerics.moments import Tile, blank, class_centres, from_sums, full_term
 from jdimred._numerics.stages import jit
@@ -112,3 +120,14 @@ def summarise(
     values = Partial(_features, plan.kernel, plan.origin, basis)
     sums = table.sum(Partial(_feature_term, values, centres, unit), width=basis.shape[0])
     return basis, own, from_sums(counts, centres, unit, sums, status, table.data_eps)
+
+
+def in_own_units(own: Array, features: Moments) -> tuple[Array, Moments, Array]:
+    """The results of `summarise` over ``root**2``, and that power of two ``root``.
+
+    The scatter holds squares of the kernel's values, which in the data's units may underflow.
+    """
+    root = power_of_two(safe_sqrt(jnp.max(jnp.diagonal(own))))
+    names, unit = ("means", "mean_residuals", "unit"), root * root
+    scaled = replace(features, **{name: getattr(features, name) / unit for name in names})
+    return own / unit, scaled, root
