@@ -56,7 +56,7 @@ def study(peer=False):
     sizes = np.random.default_rng(0).integers((100, 4, 2), (3001, 101, 11), (200, 3))
     tables = [table(*size, seed) for seed, size in enumerate(sizes.tolist())]
     if peer:
-        return lambda: [cross_val_score(LinearDiscriminantAnalysis(), *own) for own in tables]
+        return lambda: [cross_val_score(LinearDiscriminantAnalysis("lsqr"), *own) for own in tables]
     return lambda: [cross_validate(LDA(), *own) for own in tables]
 
 

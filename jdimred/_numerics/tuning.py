@@ -211,8 +211,7 @@ def default_device() -> Any:
 
 
 @cache
-def _profile(chosen: Any, changes: tuple[tuple[str, Any], ...]) -> Tuning:
-    device = default_device()
+def _profile(device: Any, changes: tuple[tuple[str, Any], ...]) -> Tuning:
     platform = dict(changes).get("platform", device.platform)
     tuned = stored(device) if platform == device.platform else {}
     return replace(PROFILES[platform], **tuned | dict(changes))
@@ -220,7 +219,7 @@ def _profile(chosen: Any, changes: tuple[tuple[str, Any], ...]) -> Tuning:
 
 def current() -> Tuning:
     """The profile of the device that work now goes to, as tuned, and with any overrides."""
-    return _profile(jax.default_device.value, overrides.value)
+    return _profile(default_device(), overrides.value)
 
 
 def tuning(**changes: Any) -> AbstractContextManager[Any]:

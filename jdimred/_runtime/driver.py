@@ -165,17 +165,13 @@ class HostDriver(Driver):
             return _side_by_side(label, descent, count, state, terms)
         starts = range(0, count, _STEPS_AT_ONCE)
         for start in tracked(starts, len(starts), label):
-            given, steps = (
-                {"state": state, "terms": terms},
-                np.int32(min(count - start, starts.step)),
-            )
+            given = {"state": state, "terms": terms}
+            steps = np.int32(min(count - start, starts.step))
             # A loop of known length needs no waits, and one of any length no second program.
             settings: dict[str, Any] = {"descent": descent}
             (settings if current().avoids_waits else given)["count"] = steps
-            earlier, state = (
-                state,
-                _call(descent_steps, np.int32(start), settings=settings, **given),
-            )
+            earlier = state
+            state = _call(descent_steps, np.int32(start), settings=settings, **given)
             # The device has its next steps in hand while the bar and Ctrl-C keep pace with it.
             jax.block_until_ready(earlier)
         return state

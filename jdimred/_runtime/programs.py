@@ -1,4 +1,4 @@
-"""The bounded store of compiled programs, in memory and on disk. Estimators run no others.
+"""The bounded store of compiled programs, in memory and on disk.
 
 JAX's own disk cache would have to be switched on for the whole process, and it still traces.
 """

@@ -62,12 +62,8 @@ def _memory_needed(job: Job) -> Need:
 def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
     if job.settings.get("missing"):
         return None
-    count, solver, (n_rows, n_features) = (
-        job.settings["n_components"],
-        job.settings["solver"],
-        job.shape,
-    )
-    count = count or min(job.shape)
+    (n_rows, n_features), solver = job.shape, job.settings["solver"]
+    count = job.settings["n_components"] or min(job.shape)
     solver = spectrum.choose_solver(n_rows, n_features, count) if solver == "auto" else solver
     settings, sizes = {"solver": solver}, {"k": count}
     if job.method.core is pca:
