@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 from importlib.metadata import version
@@ -35,10 +36,13 @@ gc.set_threshold(100_000, 50, 100)
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help="run another platform's programs, such as a gpu's")
+    parser.addoption("--poison", action="store_true", help="fill fresh memory with NaN")
 
 
 def pytest_configure(config):
     """The processes of one run share their programs, and never see the user's cache."""
+    if config.getoption("--poison"):
+        ctypes.CDLL(None).mallopt(-6, 256)  # glibc's M_PERTURB, which inverts the low byte.
     if not hasattr(config, "workerinput"):
         folder = TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

@@ -32,16 +32,20 @@ _LARGE = {
 
 
 def miscompiled(text):
-    """Sums over the product of two broadcast arrays. See `times_each`."""
+    """Sums over the product of two broadcast arrays, and products with a constant matrix."""
     found, kinds = [], {}
     for name, operation, rest in re.findall(r"(%\w+) = (?:stablehlo\.)?(\w+)(.*)", text):
         operands = [kinds.get(operand) for operand in re.findall(r"%\w+", rest)]
         sizes = [_size(tensor) for tensor in re.findall(r"tensor<(\w+)>", rest)]
         if operation == "reduce" and operands[0] == "outer" and "stablehlo.add" in rest:
             found.append(f"{name} = reduce{rest}")
+        if operation == "dot_general" and operands[1] == "constant":
+            found.append(f"{name} = dot_general{rest}")
         grows = operation == "broadcast_in_dim" and 1 < sizes[0] < sizes[-1]
         outer = operation == "multiply" and operands == ["broadcast"] * 2 and "xf" in rest
         kinds[name] = "broadcast" if grows else "outer" if outer else None
+        if operation == "broadcast_in_dim" and re.search(r"dims = \[\].*-> tensor<\d+x\d+x", rest):
+            kinds[name] = "constant"
     return found
 
 
@@ -160,6 +164,7 @@ def test_rotations_diagnostics_and_folds(platform):
         lambda x: jnp.matmul(x, x, precision="high"),
         lambda x: x + np.ones(3),
         lambda x: jnp.sum(x * x[:, None], axis=2),
+        lambda x: jnp.matmul(x, jnp.ones_like(x), precision="highest"),
         lambda x: jax.pure_callback(np.sin, x, x),
     ],
 )

@@ -67,7 +67,11 @@ def term_by_term(a: Array, b: Array) -> Array:
 
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
-    """``a @ b`` without the TF32 or bfloat16 rounding that accelerators default to."""
+    """``a @ b`` without the TF32 or bfloat16 rounding that accelerators default to.
+
+    ``b`` must not be a matrix of one constant. JAX 0.10.2 on a CPU fuses that product with a
+    following sum, and then reads memory that was never written.
+    """
     if _is_short(a, b):
         return term_by_term(jnp.asarray(a), jnp.asarray(b))
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -340,7 +340,7 @@ def degrees_of_freedom(n_features: int, n_components: int) -> float:
     return ((n_features - n_components) ** 2 - n_features - n_components) / 2
 
 
-def _inflation(source: Correlation, residual_metric: Array, dof: float) -> Array:
+def _inflation(source: Correlation, residual_metric: Array, psi: Array, dof: float) -> Array:
     """The mean chi-square of a true model over its degrees of freedom, for pairwise correlations.
 
     To first order the statistic is ``n trace((P D)^2) / 2``, with P the ``residual_metric`` and D
@@ -360,11 +360,13 @@ def _inflation(source: Correlation, residual_metric: Array, dof: float) -> Array
         linear, cubic = forms(v * (1 - 2 * r**2), m * r, v), forms(v * r * (2 * r**2 - 1), m, v * r)
         return linear + (cubic + forms(v * r, m * r**2, v * r)) / 2
 
-    ones = jnp.ones_like(r)
+    ones = 1 + 0 * r  # Not a constant: see `matmul`.
     shared = matmul(by_column, own * moments(ones, p) + moments(p, ones))
     own_excess = excess - by_column - by_column[:, None]
     alone = own_excess * (1 - r**2) ** 2 * (own * own[:, None] + p**2)
-    return jnp.maximum(1 + (shared + jnp.sum(alone) / 2) / max(dof, 1), 1)
+    # P still holds the directions that the uniquenesses absorb, so its dimension is above dof.
+    dimension = jnp.maximum(dof + jnp.sum(1 - (own * psi) ** 2), 1)
+    return jnp.maximum(1 + (shared + jnp.sum(alone) / 2) / dimension, 1)
 
 
 def _statistics(source: Correlation, log_determinant: Array, solution: uniqueness.Solution) -> Any:
@@ -384,7 +386,7 @@ def _statistics(source: Correlation, log_determinant: Array, solution: uniquenes
         core = matmul(weighted, loadings)
         core = invert_small(core + jnp.diag(jnp.diagonal(core) == 0))[0]
         metric = jnp.diag(1 / psi) - matmul(weighted.T, matmul(core, weighted))
-        statistic = chi_square / _inflation(source, metric, dof)
+        statistic = chi_square / _inflation(source, metric, psi, dof)
         baseline /= jnp.sum(with_diagonal(n * reciprocal(source.pair_counts), 0)) / (size**2 - size)
     per_dof = statistic / dof if dof > 0 else statistic * jnp.nan
     return {
