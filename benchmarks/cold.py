@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 _SCIKIT_LEARN = "decomposition discriminant_analysis ensemble feature_selection kernel_ridge"
-_OTHERS = {"intelex": "sklearnex", "openTSNE": "openTSNE", "umap": "umap"}
+_OTHERS = {"intelex": "sklearnex", "openTSNE": "openTSNE", "umap": "umap", "MNE": "mne.decoding"}
 
 
 def main(case_name, contender_name, path):

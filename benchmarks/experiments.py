@@ -127,7 +127,7 @@ CASES = [
         _table(2000, 50),
         resamples,
         *_SPREAD,
-        {"peers": 5},
+        {"peers": 8},
     ),
     Case(
         "permutations",

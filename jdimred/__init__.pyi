@@ -32,7 +32,9 @@ from .estimators.selection.sequential import SequentialFeatureSelector as Sequen
 from .estimators.spectral import PCA as PCA, TruncatedSVD as TruncatedSVD
 from .experiments import (
     bootstrap as bootstrap,
+    compare as compare,
     control_limits as control_limits,
+    cross_decode as cross_decode,
     cross_validate as cross_validate,
     permutation_test as permutation_test,
 )

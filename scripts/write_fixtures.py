@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn.feature_selection import chi2
+from sklearn.pipeline import make_pipeline
 
 import jdimred as jd
 from jdimred.io import saved, tables
@@ -58,6 +59,8 @@ CASES = {
     "ForestSelector": lambda: jd.ForestSelector(5, n_features_to_select=2).fit(X, Y),
     "ControlLimits": lambda: jd.control_limits(jd.PCA(2, standardize=True), X, cv=3),
     "Batched": batch,
+    "Batched-apart": lambda: jd.Batched(jd.PCA(2)).fit([X.iloc[:, :3], X[2:], X]),
+    "Batched-pipeline": lambda: jd.Batched(make_pipeline(jd.PCA(2), jd.LDA())).fit([X] * 3, Y),
     "stream-of-columns": lambda: jd.StandardScaler().partial_fit(X),
     "stream-of-classes": lambda: jd.LDA().partial_fit(X[:20], Y[:20]),
     "stream-of-batches": lambda: jd.Batched(jd.PCA(2)).partial_fit([X, X, X[2:]]),

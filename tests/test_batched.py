@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.pipeline import make_pipeline
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, StandardScaler
 from tests.helpers import close, labelled
@@ -70,7 +71,7 @@ def test_many_chunks_with_shared_labels(rng):
 def test_bad_members_cost_one_warning_and_their_own_results(rng):
     xs, ys = datasets(rng, [40] * 8)
     xs[1] = np.where(np.arange(5) == 3, np.nan, xs[1])
-    ys[2], xs[3], ys[4] = 0 * ys[2], xs[3][:, :4], ys[4][:-1]
+    ys[2], xs[3], ys[4] = 0 * ys[2], xs[3][:, 0], ys[4][:-1]
     xs[5], xs[6] = [["text"] * 5] * 40, xs[6][:0]
     with pytest.warns(UserWarning, match="6 of 8 datasets.*Dataset 1.*column 3") as caught:
         batch = Batched(LDA()).fit(iter(xs), ys)
@@ -82,7 +83,7 @@ def test_bad_members_cost_one_warning_and_their_own_results(rng):
     assert np.isnan(batch.transform(xs)[1]).all()
     assert batch.predict(xs)[2].mask.all()
     assert np.isnan(batch.score(xs, ys)).tolist() == [False] + [True] * 6 + [False]
-    with pytest.raises(ValueError, match="Dataset 3 could not be fitted: It has 4 columns"):
+    with pytest.raises(ValueError, match="Dataset 3 could not be fitted: Expected 2D"):
         batch[3]
 
 
@@ -104,6 +105,7 @@ def test_a_member_may_lack_a_class(estimator, rng):
     assert batch.rank_.tolist() == [2, 1]
     assert not probabilities[:, 1].any()
     close(probabilities[:, [0, 2]], clone(estimator).fit(xs[1], ys[1]).predict_proba(xs[1]))
+    close(batch[1].predict_proba(xs[1]), probabilities[:, [0, 2]])
 
 
 def test_each_member_keeps_its_own_share_of_the_variance(rng):
@@ -148,13 +150,35 @@ def test_ragged_precomputed_kernels(rng):
     close(batch[1].transform(kernels[1]), expected)
 
 
-def test_a_frame_with_its_columns_in_another_order_fails(rng):
-    frames = [pd.DataFrame(x, columns=list("abcde")) for x in next(datasets(rng, [40] * 3))]
-    frames[0] = frames[0][list("edcba")]
-    with pytest.warns(UserWarning, match="another order"):
-        batch = Batched(PCA(2)).fit(frames)
-    assert batch.failed_.tolist() == [0]
-    assert list(batch[1].feature_names_in_) == list("abcde")
+def test_tables_of_any_width_names_and_labels_keep_their_keys(rng):
+    (a, a_y), (b, b_y) = labelled(rng), labelled(rng, 50, 3, 2)
+    xs = {"a": pd.DataFrame(a, columns=list("abcde")), "b": pd.DataFrame(b, columns=list("zyx"))}
+    ys = {"b": np.array(["no", "yes"])[b_y], "a": a_y}
+    batch = Batched(LDA()).fit(xs, ys)
+    for key, found in batch.predict_proba(xs).items():
+        own = LDA().fit(xs[key], ys[key])
+        close(found, own.predict_proba(xs[key]))
+        assert batch[key].classes_.tolist() == own.classes_.tolist()
+        assert list(batch[key].feature_names_in_) == list(xs[key])
+
+
+def test_a_pipeline_along_two_axes_applied_to_one_table(rng):
+    xs, ys = map(np.stack, datasets(rng, [250] * 8))
+    pipeline = make_pipeline(PCA(2, whiten=True), LDA())
+    batch = Batched(pipeline).fit(xs.reshape(2, 4, 250, 5), ys.reshape(2, 4, 250))
+    expected = clone(pipeline).fit(xs[6], ys[6]).predict_proba(xs[0])
+    close(batch.predict_proba(xs[0])[1, 2], expected)
+    close(batch[1, 2].predict_proba(xs[0]), expected)
+
+
+@pytest.mark.parametrize("align", ["first", "previous"])
+def test_aligned_axes_never_flip(align, rng):
+    series = rng.standard_normal((400, 3)) * [3, 2, 1] @ [[1, 1, 0], [1, -1, 0], [0, 0, 1]]
+    windows = np.lib.stride_tricks.sliding_window_view(series, 100, axis=0).mT
+    plain, aligned = (Batched(PCA(2), own).fit(windows) for own in (None, align))
+    steps = [np.vecdot(own.components_[1:], own.components_[:-1]) for own in (plain, aligned)]
+    assert steps[0].min() < -0.9 < 0.9 < steps[1].min()
+    close(*(own.inverse_transform(own.transform(windows)) for own in (plain, aligned)))
 
 
 @pytest.mark.parametrize(

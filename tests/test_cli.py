@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from jdimred import LDA, PCA
+from jdimred import LDA, PCA, cross_validate
 from jdimred.cli import outputs
 from jdimred.cli.commands import app
 from jdimred.io import load, save
@@ -179,6 +179,20 @@ def test_a_batch_goes_on_past_a_bad_file():
     run("lda in/a.csv iris --label Species")
 
 
+def test_compare_ranks_methods_over_a_folder():
+    os.mkdir("in")
+    IRIS.to_csv("in/a.csv", index=False)
+    IRIS.iloc[:, 1:].to_csv("in/b.csv", index=False)
+    X.to_csv("in/c.csv", index=False)
+    output = run("compare in --label Species --method lda --method shrunk-lda --out out", status=1)
+    assert re.search(r"^Error: in/c.csv: There is no column 'Species'", output, re.M)
+    assert listing() == ["comparison.csv", "comparison.png", "pairwise.csv"]
+    found = pd.read_csv("out/comparison.csv")
+    close(found["score"][0], cross_validate(LDA(), X, Y, random_state=0).mean_score)
+    assert found["error"].notna().tolist() == [False] * 4 + [True] * 2
+    assert "no method 'svm'" in run("compare in --label Species --method svm", status=1)
+
+
 def test_results_are_not_overwritten_unasked_or_left_half_written(monkeypatch):
     run("lda iris --out out --no-figures")
     os.mkdir("out/mine")
@@ -186,7 +200,7 @@ def test_results_are_not_overwritten_unasked_or_left_half_written(monkeypatch):
     assert "--overwrite" in run("lda iris -k 1 --out out", status=1)
     assert "would replace" in run("pca out/scores.csv --out out --overwrite", status=1)
     with monkeypatch.context() as patch:
-        patch.setattr(outputs, "_draw", lambda *_: open("/nowhere/figure.png").close())
+        patch.setattr(outputs, "draw", lambda *_: open("/nowhere/figure.png").close())
         for folder in ("out", "fresh"):
             assert "No such file" in run(f"pca iris --out {folder} --overwrite", status=1)
     assert (listing(), summary()["command"], listing(".")) == (before, "lda", ["out"])

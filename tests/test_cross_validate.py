@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from sklearn import model_selection as selection
+from sklearn import model_selection as selection, preprocessing
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
@@ -16,13 +16,16 @@ from jdimred import (
     PCA,
     Batched,
     FactorAnalysis,
+    SelectKBest,
     StandardScaler,
+    VarianceThreshold,
     cross_validate,
     permutation_test,
 )
 from jdimred._runtime import progress
 from jdimred.core import folds
-from jdimred.experiments import _scoring
+from jdimred.estimators._problem import Problem, split
+from jdimred.experiments import _loop
 from tests.helpers import close, frame, reference, rows, values
 
 LOG_LOSS = "neg_log_loss"
@@ -37,7 +40,7 @@ def data():
 @pytest.fixture
 def compiled(monkeypatch):
     """Fail a test that falls back on the plain loop."""
-    monkeypatch.delattr(_scoring.Scorer, "_by_loop")
+    monkeypatch.delattr(_loop, "scores")
 
 
 @pytest.mark.usefixtures("compiled")
@@ -51,6 +54,13 @@ def compiled(monkeypatch):
         (GDA(n_landmarks=20), LOG_LOSS, 5),
         (PCA(2, standardize=True), None, 5),
         (make_pipeline(StandardScaler(), PCA(0.8), LDA()), LOG_LOSS, 5),
+        (
+            make_pipeline(
+                preprocessing.StandardScaler(), VarianceThreshold(), SelectKBest(k=3), LDA()
+            ),
+            "f1_macro",
+            5,
+        ),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -76,6 +86,7 @@ def test_factor_analysis_by_held_out_likelihood():
         (LDA(), {"shrinkage": [*np.linspace(0, 1, 9), "auto"]}, 6),
         (LDA(), {"shrinkage": [0.1, 0.5]}, 100),
         (GDA(), {"gamma": [0.1, 1], "ridge": [0.1, 1]}, 6),
+        (make_pipeline(PCA(), LDA()), {"pca__n_components": [2, 3, 5]}, 6),
     ],
 )
 def test_a_grid_equals_grid_search(estimator, grid, n_features):
@@ -181,8 +192,35 @@ def test_rows_are_permuted_within_groups(rng):
     x = (groups % 2)[:, None] + 0.01 * rng.standard_normal((120, 2))
     assert permutation_test(LDA(), x, y, 63, cv=3).p_value == 1 / 64
     assert permutation_test(LDA(), x, y, 63, cv=3, groups=groups).p_value > 0.5
-    with pytest.raises(ValueError, match="single class"):
-        permutation_test(LDA(), x, groups % 2, 63, cv=3, groups=groups)
+
+
+def test_groups_of_one_class_are_permuted_whole(rng):
+    groups = np.repeat(np.arange(12), rng.integers(6, 10, 12))
+    xs = rng.standard_normal((60, 12, 3))[:, groups] + 0.05 * rng.standard_normal((len(groups), 3))
+    xs[0] += 9 * (groups % 2)[:, None]
+    found = permutation_test(Batched(LDA()), xs, groups % 2, 63, cv=3, groups=groups)
+    assert found.p_value[0] <= 3 / 64
+    # Shuffled rows would take the likeness of replicates for an effect.
+    assert np.mean(found.p_value[1:] <= 0.1) < 0.2
+
+
+def test_unshuffled_folds_are_those_of_scikit_learn(rng):
+    for count in range(2, 8):
+        y = rng.choice(4, 97, p=[0.4, 0.2, 0.2, 0.2])
+        found = split(Problem.of(LDA(), y[:, None], y, None, None), count, None)
+        for fold, (_, test) in enumerate(selection.StratifiedKFold(count).split(y, y)):
+            assert np.array_equal(found.test(fold), test)
+
+
+def test_several_scorers_and_held_out_probabilities(data):
+    scoring = ["balanced_accuracy", LOG_LOSS, "matthews_corrcoef"]
+    model = LDA(priors="uniform")
+    found = cross_validate(model, *data, scoring=scoring)
+    expected = selection.cross_validate(LDA(priors=[1, 1, 1]), *data, scoring=scoring)
+    assert found.route == "moments"
+    for name in scoring:
+        close(found.scores[name], expected[f"test_{name}"])
+    close(found.probabilities, selection.cross_val_predict(model, *data, method="predict_proba"))
 
 
 def test_a_bar_is_drawn_on_a_terminal_and_ctrl_c_stops_the_work(data, monkeypatch):

@@ -92,7 +92,7 @@ def compiled_functions(module):
 def everything(method, x, y, weights):
     """The result of each public function of the method's module, by name."""
     model = method.fit(x, y, weights)
-    given = {"model": model, "x": x, "z": method.module.transform(model, x)}
+    given = {"model": model, "count": 1, "x": x, "z": method.module.transform(model, x)}
     results = {"fit": model}
     for name, function in compiled_functions(method.module).items():
         settings = {"n_components": 2} if method.module is core.factor else {}
@@ -118,7 +118,7 @@ def test_every_documented_function_is_covered():
         package, _, name = method.module.fit.__module__.rpartition(".")
         if package == "jdimred.core" and name not in covered:
             covered[name] = set(jax.eval_shape(partial(everything, method), *shapes_for(method)))
-    counts = {"scaler": 5, "pca": 10, "svd": 4, "kernel_pca": 2, "lda": 13, "gda": 6, "factor": 11}
+    counts = {"scaler": 5, "pca": 11, "svd": 5, "kernel_pca": 2, "lda": 13, "gda": 6, "factor": 11}
     assert {name: len(functions) for name, functions in covered.items()} == counts
     for modules, functions in re.findall(r"^\| (`.*`) \| (.*) \|$", _CORE_PAGE.read_text(), re.M):
         for module in covered.keys() & set(re.findall(r"`(\w+)`", modules)):
@@ -149,6 +149,8 @@ def test_rotations_diagnostics_and_folds(platform):
             core.folds.lda_leave_one_out(x, jnp.arange(30) % 2, n_classes=2),
             core.folds.without_each(jax.vmap(core.moments.fit)(x.reshape(3, 10, 3))),
             core.folds.reweighted(x, None, x.T**2),
+            core.folds.lda_relabelled(x[None], x.T[:, None] > 0, n_classes=2, weights=x.T[:1]),
+            core.metrics.roc_auc(x[:, 0] > 0, x),
             checks.parallel_analysis(found, jax.random.key(0), n_samples=30, factors=True),
             checks.parallel_analysis(gappy, jax.random.key(0), n_samples=30, observed=x > 0),
             checks.bartlett_sphericity(gappy),

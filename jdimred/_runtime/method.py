@@ -50,6 +50,13 @@ class Padding(NamedTuple):
     for_verbs: Callable[[Any], Any] = lambda model: None
 
 
+class ClosedForms(NamedTuple):
+    """Functions like `jdimred.core.folds.lda_leave_one_out` and `lda_relabelled`."""
+
+    leave_one_out: Any
+    relabelled: Any
+
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -122,12 +129,22 @@ class Method:
     axes : dict
         The attributes to bootstrap, the first of which lines up the axes. Each has a letter for
         every dimension: "a" turns with the axes, "s" is only reordered, and "." is neither.
-    likeness : callable, optional
-        ``likeness(replicates, full, std)`` compares axes, if their plain product would not do.
+    other_axes : dict
+        The same for the other fields of a model that go with its axes.
+    dual_axes : callable, optional
+        ``dual_axes(model)`` gives what other models' axes are multiplied by to compare them with
+        this one's, if its own axes would not do.
+    ignores_units : bool
+        Whether its predictions are the same after any scaling of the columns.
+    truncate : callable, optional
+        ``truncate(model, count)`` gives the model of fewer components, if the models are nested.
+    linear_outputs : callable, optional
+        ``linear_outputs(model)`` gives a centre (d,), slopes (K, d) and offsets (K,) that make its
+        log posteriors, up to a constant. Many models are then applied in one product.
     sweeps : dict
         For a setting, a function that scores held-out rows at many of its values at once.
-    leave_one_out : callable, optional
-        ``leave_one_out(settings, rows_per_column)`` gives the closed form, if these have one.
+    closed_forms : callable
+        ``closed_forms(settings, rows_per_column)`` gives the `ClosedForms` that hold, or None.
     """
 
     name: str
@@ -142,9 +159,13 @@ class Method:
     padding: Padding | None = None
     axis_prefix: str = "Axis "
     axes: Mapping[str, str] = field(default_factory=dict)
-    likeness: Callable[..., np.ndarray] | None = None
+    other_axes: Mapping[str, str] = field(default_factory=dict)
+    dual_axes: Callable[[Any], np.ndarray] | None = None
+    ignores_units: bool = False
+    truncate: Callable[[Any, Any], Any] | None = None
+    linear_outputs: Callable[[Any], tuple[Any, Any, Any]] | None = None
     sweeps: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    leave_one_out: Callable[[Settings, float], Any] | None = None
+    closed_forms: Callable[[Settings, float], ClosedForms | None] = lambda *_: None
 
     def with_fit(self, fit: Callable[..., Any]) -> "Method":
         """The same method, fitted to another kind of input."""

@@ -31,6 +31,7 @@ Axes = Annotated[int | None, _count("How many axes to keep.")]
 _SHARE = "Axes to keep (up to 10), or a share such as 0.9."
 AxesOrShare = Annotated[float | None, Option("-k", min=0, metavar="N", help=_SHARE)]
 _MODEL = Argument(help="A model.npz, or the folder it is in.")
+_METHODS = "lda, shrunk-lda, pca+lda or gda; by default all. May be repeated."
 _MATRIX = "FILE is a correlation matrix of N rows."
 Dimensions = Annotated[int, _count("The dimensions of the map.")]
 Standardize = Annotated[bool, Option("--standardize", help="Give every column variance 1.")]
@@ -137,6 +138,18 @@ def select(
 def apply(shared: Files, model: Annotated[Path, _MODEL]) -> None:
     """Project or classify new rows with a saved model."""
     raise typer.Exit(_runs().apply(shared, model))
+
+
+@app.command()
+@with_shared
+def compare(
+    shared: Training,
+    method: Annotated[list[str] | None, Option(metavar="NAME", help=_METHODS)] = None,
+    cv: Annotated[int, Option(min=2, metavar="FOLDS", help="How many folds.")] = 5,
+    scoring: Annotated[str, Option(metavar="NAME", help="A scorer of scikit-learn.")] = "accuracy",
+) -> None:
+    """Rank classifiers by cross-validation over many files."""
+    raise typer.Exit(_runs().compare(shared, method or [], cv, scoring))
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,8 @@ def _records(listing: Listing) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _draw(result: Result, folder: Path) -> None:
+def draw(figures: dict[str, Callable[[Any], Any]], folder: Path) -> list[str]:
+    """Save the figures, and give any caution about them."""
     import matplotlib
 
     matplotlib.use("Agg")
@@ -57,13 +59,12 @@ def _draw(result: Result, folder: Path) -> None:
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        for name, draw in result.figures.items():
-            figure = draw(plot).figure
+        for name, make in figures.items():
+            figure = make(plot).figure
             figure.savefig(folder / f"{name}.png", dpi=150)
             pyplot.close(figure)
-    if any("missing from font" in str(warning.message) for warning in caught):
-        text = "The figures' font lacks some letters of the names. Set font.family in matplotlibrc."
-        result.cautions.append(text)
+    text = "The figures' font lacks some letters of the names. Set font.family in matplotlibrc."
+    return [text] * any("missing from font" in str(warning.message) for warning in caught)
 
 
 def write(result: Result, folder: Path, run: dict[str, Any], with_figures: bool) -> None:
@@ -80,7 +81,7 @@ def write(result: Result, folder: Path, run: dict[str, Any], with_figures: bool)
             result.model.preparation_ = result.data.preparation
             save(result.model, staged / "model.npz")
         if with_figures and result.figures:
-            _draw(result, staged)
+            result.cautions += draw(result.figures, staged)
         listings = result.listings.items()
         summary = run | {
             "jdimred": jdimred.__version__,

@@ -6,12 +6,12 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from jdimred.cli import applying, methods, outputs, summary
+from jdimred.cli import applying, comparing, methods, outputs, summary
 from jdimred.cli.options import Files, Training
 from jdimred.cli.result import Result
 from jdimred.io import tables
@@ -61,25 +61,39 @@ def _folders(sources: list[str], out: Path) -> list[Path]:
     return folders
 
 
+def _require_writable(shared: Files, sources: list[str], targets: list[tuple[Path, Any]]) -> None:
+    inputs = {Path(source).resolve() for source in sources}
+    for folder, names in targets:
+        if read := [name for name in names if (folder / name).resolve() in inputs]:
+            raise ValueError(f"The results would replace {folder / read[0]}. Pass another --out.")
+        outputs.require_free(folder, names, shared.overwrite)
+
+
 def _destinations(shared: Files, sources: list[str], is_batch: bool) -> list[Path | None]:
     """Where each file's results go, checked before any work is done."""
     if shared.out is None:
         return [None] * len(sources)
     folders = _folders(sources, shared.out) if is_batch else [shared.out]
     targets = [(shared.out, (outputs.COMPARISON,))] if is_batch else []
-    inputs = {Path(source).resolve() for source in sources}
-    for folder, names in [*targets, *((folder, outputs.NAMES) for folder in folders)]:
-        if read := [name for name in names if (folder / name).resolve() in inputs]:
-            raise ValueError(f"The results would replace {folder / read[0]}. Pass another --out.")
-        outputs.require_free(folder, names, shared.overwrite)
+    _require_writable(shared, sources, [*targets, *((own, outputs.NAMES) for own in folders)])
     return list(folders)
 
 
-def _one(shared: Files, source: str, folder: Path | None, analyse: Analysis, run: dict) -> Result:
+def _read(shared: Files, source: str) -> tables.Sheet:
     options = tables.Options(*(getattr(shared, own.name) for own in fields(tables.Options)))
+    return tables.read(source, options)
+
+
+def _choices(shared: Training, source: str) -> tables.Choices:
+    label = shared.label or (None if Path(source).is_file() else tables.BUNDLED.get(source))
+    return tables.Choices(label, shared.drop or (), shared.text or (), shared.number or ())
+
+
+def _one(shared: Files, source: str, folder: Path | None, analyse: Analysis, run: dict) -> Result:
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        result = analyse(tables.read(source, options), source)
+        result = analyse(_read(shared, source), source)
         cautions = (own for own in caught if issubclass(own.category, UserWarning))
         result.cautions += dict.fromkeys(str(own.message) for own in cautions)
     if folder is not None:
@@ -133,9 +147,7 @@ def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
         settings["rotation"] = None
 
     def analyse(table: tables.Sheet, source: str) -> Result:
-        label = shared.label or (None if Path(source).is_file() else tables.BUNDLED.get(source))
-        named = (shared.drop or (), shared.text or (), shared.number or ())
-        choices = tables.Choices(label, *named, for_correlations=command == "fa")
+        choices = replace(_choices(shared, source), for_correlations=command == "fa")
         is_matrix = command in ("pca", "fa") and tables.complete_matrix(table)
         if is_matrix and not settings.get("n_samples"):
             raise ValueError(
@@ -151,3 +163,23 @@ def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
 def apply(shared: Files, path: Path) -> int:
     model, run = applying.open_model(path), {"command": "apply", "model": str(path)}
     return _each(shared, lambda table, _: applying.apply(model, table, shared.label), run)
+
+
+@reporting()
+def compare(shared: Training, names: list[str], cv: int, scoring: str) -> int:
+    def prepared(source: str) -> tables.Prepared:
+        return tables.prepare(_read(shared, source), _choices(shared, source))
+
+    sources = _sources(shared.files)
+    if shared.out is not None:
+        _require_writable(shared, sources, [(shared.out, comparing.NAMES)])
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        found = comparing.compare(sources, prepared, names, cv, scoring)
+    summary.show_lines(*(str(own.message) for own in caught if "need a look" in str(own.message)))
+    for source, reason in dict.fromkeys((cell[0], text) for cell, text in found.errors.items()):
+        _report(ValueError(reason), source)
+    comparing.show(found)
+    if shared.out is not None:
+        comparing.write(found, shared.out, shared.figures)
+        summary.show_lines(f"Results are in {shared.out}")
+    return int(bool(found.errors))

@@ -38,7 +38,7 @@ def printable(text: Any) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def _print(*parts: str | Grid) -> None:
+def show_lines(*parts: str | Grid) -> None:
     # Names from a file are printed as they are, never read as markup.
     console = Console(markup=False, emoji=False, highlight=False)
     for part in parts:
@@ -86,19 +86,23 @@ def _figure(fact: str, value: Any) -> str:
 
 
 def show_steps(result: Result, prefix: str = "") -> None:
-    _print(*(prefix + line for line in described(result.data.steps) + result.cautions))
+    show_lines(*(prefix + line for line in described(result.data.steps) + result.cautions))
 
 
 def show(result: Result) -> None:
     n_rows, n_columns = result.data.features.shape
-    _print(f"{result.title} of {n_rows} rows, {n_columns} columns")
+    show_lines(f"{result.title} of {n_rows} rows, {n_columns} columns")
     show_steps(result)
     for name, listing in result.listings.items():
         if name not in _NOT_SHOWN:
-            _print("", _grid(listing, _MAX_ROWS, _MAX_AXES))
+            show_lines("", _grid(listing, _MAX_ROWS, _MAX_AXES))
     facts = {fact: own for fact, own in result.facts.items() if fact not in _ONLY_COMPARED}
     lines = [f"{_title(fact)}: {_figure(fact, own) or 'none'}" for fact, own in facts.items()]
-    _print(*([""] if lines else []), *lines)
+    show_lines(*([""] if lines else []), *lines)
+
+
+def show_whole(listing: Listing) -> None:
+    show_lines("", _grid(listing, len(listing.names), len(listing.columns)))
 
 
 def show_comparison(rows: list[dict[str, Any]]) -> None:
@@ -107,4 +111,4 @@ def show_comparison(rows: list[dict[str, Any]]) -> None:
     if any("error" in row for row in rows):
         columns["Result"] = np.array(["failed" if "error" in row else "" for row in rows])
     names = [row["file"] for row in rows]
-    _print("", _grid(Listing("File", names, columns), len(rows), len(columns)))
+    show_whole(Listing("File", names, columns))

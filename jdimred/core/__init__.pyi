@@ -8,6 +8,7 @@ from . import (
     gda as gda,
     kernel_pca as kernel_pca,
     lda as lda,
+    metrics as metrics,
     moments as moments,
     neighbours as neighbours,
     pca as pca,

@@ -1,5 +1,6 @@
 """Fits that leave rows out or reweight them, for little more than the cost of one."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,24 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import linalg, moments
-from jdimred._numerics.arithmetic import eps, inner, materialize, matmul, reciprocal
+from jdimred._numerics import eigen, linalg, moments
+from jdimred._numerics.arithmetic import (
+    eps,
+    inner,
+    materialize,
+    matmul,
+    reciprocal,
+    resolution,
+    safe_sqrt,
+    squared_lengths,
+)
+from jdimred._numerics.linalg import invert_small
 from jdimred._numerics.models import Status, flag, unless_fatal
 from jdimred._numerics.moments import Tile, blank, class_counts, deviations, from_sums
 from jdimred._numerics.stages import jit
-from jdimred._numerics.table import as_table
+from jdimred._numerics.table import Frame, as_table, working_dtype
 from jdimred.core import lda
+from jdimred.core._solvers.within_class import DEPENDENT
 from jdimred.core.moments import Moments
 
 
@@ -135,6 +147,71 @@ def lda_leave_one_out(
     accurate = (slack[:, 0] > eps(table.dtype) ** 0.2) & (stretch[:, 0] > 0) & ~separating
     status = unless_fatal(model.status, flag(divisor <= table.n_features, Status.UNRESOLVED))
     return log_posterior, ~accurate & (table.weights > 0), status
+
+
+def _whitened(x: Array, weights: Array) -> tuple[Array, Array]:
+    """The rows with a total scatter of 1 in each direction, and whether one is nearly dependent."""
+    table = as_table(x, None, weights, float)
+    summary = table.moments()
+    norm = reciprocal(safe_sqrt(summary.scaled_squares))
+    values, vectors = eigen.all_eigenpairs(summary.scaled_scatter * norm * norm[:, None])
+    is_real = values > max(DEPENDENT / 1000, 64 * eps(table.dtype))
+    is_weak = jnp.any(is_real & (values < max(100 * DEPENDENT, resolution(table.dtype))))
+    axes = vectors * reciprocal(safe_sqrt(is_real * values))[:, None]
+    z = Frame.of(summary, norm).apply(table.as_tile())
+    return inner(z, axes).astype(x.dtype), is_weak | (summary.status != 0)
+
+
+@jit
+def lda_relabelled(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_classes: int,
+    weights: ArrayLike,
+    priors: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """The held-out discriminants (P, F, R, K) of unshrunk LDA, under P labellings ``y`` (P, F, R).
+
+    ``x`` (F, R, d) and ``weights`` (F, R) hold the rows fold by fold. The total scatter of the
+    other folds does not depend on the labels. Where it is the identity, that within classes is
+    ``I - B' B`` for the K weighted class means B, and so a labelling costs two products. That is a
+    subtraction, so the second result marks the labellings for which it is not accurate.
+    """
+    weights, y = jnp.asarray(weights, working_dtype(jnp.result_type(weights))), jnp.asarray(y)
+    x = jnp.where(weights[..., None] != 0, x, 0).astype(weights.dtype)
+    (n_folds, _, n_features), n_orders = x.shape, len(y)
+    is_in = y.reshape(n_orders, -1) == jnp.arange(n_classes)[:, None, None]
+    members = materialize(is_in.astype(x.dtype).reshape(n_classes * n_orders, -1))
+
+    def classify(sums: Array, counts: Array) -> tuple[Array, Array, Array]:
+        norm = reciprocal(safe_sqrt(counts))[:, None]
+        factor = sums * norm
+        inverse, log_slack = invert_small(jnp.eye(n_classes, dtype=x.dtype) - inner(factor, factor))
+        slopes = matmul(inverse, factor) * norm * jnp.sum(counts - (counts > 0))
+        shares = (
+            counts if priors is None else jnp.where(counts > 0, jnp.asarray(priors, x.dtype), 0)
+        )
+        offsets = jnp.log(shares) - jnp.sum(slopes * factor * norm, axis=1) / 2
+        return slopes, offsets, ~(log_slack > 0.2 * math.log(eps(x.dtype)))
+
+    def fold(index: Array) -> tuple[Array, Array]:
+        own = (weights * (jnp.arange(n_folds) != index)[:, None]).ravel()
+        z, is_weak = _whitened(x.reshape(-1, n_features), own)
+        weighted = materialize(jnp.column_stack([z * own[:, None], own]))
+        sums = matmul(members, weighted).reshape(n_classes, n_orders, -1)
+        slopes, offsets, inexact = jax.vmap(classify, 1)(sums[..., :-1], sums[..., -1])
+        products = inner(slopes.reshape(-1, n_features), z.reshape(x.shape)[index])
+        return products.reshape(n_orders, n_classes, -1) + offsets[..., None], inexact | is_weak
+
+    found, inexact = lax.map(fold, jnp.arange(n_folds))
+    return found.transpose(1, 0, 3, 2), jnp.any(inexact, axis=0)
+
+
+def lda_discriminants(model: lda.LDAModel) -> tuple[Array, Array, Array]:
+    """The centre (d,), slopes (K, d) and offsets (K,) of the Bayes discriminants."""
+    offsets = jnp.log(model.priors) - squared_lengths(model.centroids) / 2
+    return model.xbar, inner(model.centroids, model.scalings), offsets
 
 
 def lda_shrinkages(solve: Callable[..., Any], shrinkages: Array, x: Array) -> tuple[Array, Array]:

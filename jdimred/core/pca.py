@@ -214,6 +214,16 @@ def fit_moments(
 
 
 @jit
+def truncate(model: PCAModel, count: ArrayLike) -> PCAModel:
+    """The model of the first ``count`` components. The others become zero, and count as noise."""
+    kept, size = jnp.arange(len(model.components)) < count, len(model.mean)
+    rank, dtype = jnp.minimum(model.rank, count).astype(jnp.int32), model.mean.dtype
+    rest = model.noise_variance * (size - model.rank) + jnp.sum(~kept * model.explained_variance)
+    noise = rest * reciprocal((size - rank).astype(dtype))
+    return replace(spectrum.first_axes(model, kept), noise_variance=noise, rank=rank)
+
+
+@jit
 def to_moments(model: PCAModel) -> Moments:
     """The moments of the training rows, if they were complete and no variance was left out."""
     axes = model.components * model.singular_values[:, None]

@@ -3,6 +3,7 @@
 ``X V V'`` is the best approximation of that rank (Eckart and Young, 1936).
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -142,6 +143,13 @@ def fit(
     squares = table.centred(centred).squares_along(_less_the_mean(moments, found.pairs)[2])
     max_ranks = (table.n_present, max_rank)
     return _finish(moments, found, squares, max_ranks, variance_fraction, solver == "svd")
+
+
+@jit
+def truncate(model: SVDModel, count: ArrayLike) -> SVDModel:
+    """The model of the first ``count`` components. The others become zero."""
+    cut = spectrum.first_axes(model, jnp.arange(len(model.components)) < count)
+    return replace(cut, rank=jnp.minimum(model.rank, count).astype(jnp.int32))
 
 
 def projection(model: SVDModel) -> tuple[Array, Array]:

@@ -191,6 +191,10 @@ class Estimator(TransformerMixin, BaseEstimator):
         self._describe(schema)
         return self
 
+    def _adopt_fit(self, other: "Estimator") -> Self:
+        self.__dict__.pop("_stream", None)
+        return self._adopt(other.model_, other._schema(), other._n_features_out)
+
     def _describe(self, schema: Schema) -> None:
         self._dtype, self.n_features_in_ = schema.dtype, schema.n_features
         optional = {"feature_names_in_": schema.names, "classes_": schema.classes}

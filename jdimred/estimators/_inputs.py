@@ -83,6 +83,10 @@ def _has_one_real_dtype(frame: Any) -> bool:
     return len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind == "f" for d in dtypes)
 
 
+def is_plain_frame(value: Any) -> bool:
+    return hasattr(value, "iloc") and value.ndim == 2 and _has_one_real_dtype(value)
+
+
 def is_sparse(value: Any) -> bool:
     """Whether this is a sparse matrix of SciPy or JAX, or a data frame of sparse columns."""
     if hasattr(value, "iloc") and value.ndim == 2 and value.size:
@@ -120,7 +124,7 @@ def table(value: Any, may_be_sparse: bool = False) -> AnyArray:
 
     A sparse one stays so, unless it is smaller than a tile.
     """
-    if hasattr(value, "iloc") and value.ndim == 2 and _has_one_real_dtype(value):
+    if is_plain_frame(value):
         value = value.to_numpy()
     if type(value) is np.ndarray and value.ndim == 2 and value.size and is_real(value):
         return value

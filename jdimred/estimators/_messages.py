@@ -196,9 +196,9 @@ def require_finite(x: Any, weights: np.ndarray | None, names: Names, advice: Adv
         raise reason
 
 
-def report(problems: dict[int, str], total: int, what: str) -> None:
+def report(problems: dict[Any, str], total: int, what: str, kind: str = "dataset") -> None:
     """One warning for all the datasets of a batch that have a problem."""
     if problems:
-        first, indices = min(problems), listed(sorted(problems))
-        text = f"{len(problems)} of {total} datasets {what} ({indices}). Dataset {first}: "
-        warnings.warn(text + problems[first], UserWarning, stacklevel=4)
+        first, indices = next(iter(problems)), listed(list(problems))
+        text = f"{len(problems)} of {total} {kind}s {what} ({indices}). {kind.title()} {first}: "
+        warnings.warn(text + problems[first], UserWarning, stacklevel=5)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from sklearn import model_selection
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
@@ -19,7 +19,7 @@ from jdimred.estimators import _inputs as inputs
 
 @dataclass(frozen=True)
 class Problem:
-    """``given`` is the user's table. ``classes`` and ``codes`` are there for a classifier."""
+    """``given`` is the user's table. ``kind`` is that of its target, as in `Method.target`."""
 
     given: Any
     y: np.ndarray | None
@@ -29,6 +29,7 @@ class Problem:
     classes: np.ndarray | None
     codes: np.ndarray
     categories: Any
+    kind: str
 
     @staticmethod
     def of(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> "Problem":
@@ -55,7 +56,13 @@ class Problem:
             inputs.check_labels(y, weights)
             classes, codes = inputs.encode(y, weights)
         y = None if y is None else np.asarray(inputs.as_array(y))
-        return Problem(table, y, weights, given is not None, groups, classes, codes, categories)
+        is_numeric = y is not None and y.dtype.kind in "fiub" and is_regressor(estimator)
+        kind = "classes" if classes is not None else "numbers" if is_numeric else "none"
+        if is_numeric:
+            inputs.numbers_of(y, n_rows, weights)
+        return Problem(
+            table, y, weights, given is not None, groups, classes, codes, categories, kind
+        )
 
     def target(self, rows: Any) -> Any:
         """``y`` of these rows. A categorical one stays so, which tells a selector its kind."""
@@ -79,6 +86,23 @@ class Problem:
     def n_classes(self) -> int:
         return 0 if self.classes is None else len(self.classes)
 
+    @property
+    def n_targets(self) -> int:
+        return self.numbers.shape[1] if self.kind == "numbers" else 0
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """A point amid numeric targets. A far origin would cost float32 its digits."""
+        y = np.reshape(self.y, (len(self.codes), -1)).astype(np.float64)  # type: ignore[arg-type]
+        return np.nanmedian(y[self.weights > 0] if len(y) == len(self) else y, axis=0)
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The target as programs read it: class codes (n,), or numbers (n, t) less `centre`."""
+        if self.kind != "numbers":
+            return self.codes
+        return np.nan_to_num(np.reshape(self.y, (len(self.codes), -1)) - self.centre)  # type: ignore[arg-type]
+
 
 def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any:
     """A fitted copy. Weights go to every step of a pipeline that takes them."""
@@ -101,10 +125,14 @@ class Folds:
     starts: np.ndarray
     trains: list[np.ndarray] | None
 
+    @staticmethod
+    def of(tests: list[np.ndarray], trains: list[np.ndarray] | None = None) -> "Folds":
+        return Folds(np.concatenate(tests), np.cumsum([0, *map(len, tests[:-1])]), trains)
+
     def __len__(self) -> int:
         return len(self.starts)
 
-    @property
+    @cached_property
     def sizes(self) -> np.ndarray:
         return np.diff(self.starts, append=len(self.held_out))
 
@@ -138,6 +166,22 @@ def _splitter(cv: Any, problem: Problem, random_state: Any) -> Any:
     return getattr(model_selection, name)(cv, shuffle=shuffle, random_state=random_state)
 
 
+def _unshuffled_folds(codes: np.ndarray, count: int) -> np.ndarray | None:
+    """Each row's fold under ``StratifiedKFold``, or None if a class has too few rows.
+
+    Classes, in the order of their first rows, are dealt out to the folds in turn. That gives each
+    fold's share of a class, which it takes as one run of that class's rows.
+    """
+    rows, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+    if sizes.min() < count:
+        return None
+    starts, dealt, fold_of = sizes.cumsum() - sizes, 0, np.empty_like(codes)
+    for code in np.argsort(rows[starts]):
+        turns = np.sort((dealt + np.arange(sizes[code])) % count)
+        fold_of[rows[starts[code] :][: sizes[code]]], dealt = turns, dealt + sizes[code]
+    return fold_of
+
+
 def split(problem: Problem, cv: Any, random_state: Any) -> Folds:
     """The folds that ``cv`` asks for, without the rows of weight zero."""
     present = problem.weights > 0
@@ -147,15 +191,18 @@ def split(problem: Problem, cv: Any, random_state: Any) -> Folds:
     # Folds that are made here do not count absent rows. Those of the user index all rows.
     rows = np.flatnonzero(present | (not isinstance(cv, str | numbers.Integral)))
     y = problem.y if problem.classes is None else problem.codes
+    # scikit-learn's splitter takes longer than a small experiment.
+    is_plain = isinstance(cv, int) and cv > 1 and problem.groups is None and random_state is None
+    if is_plain and (fold_of := _unshuffled_folds(problem.codes[rows], cv)) is not None:
+        return Folds.of([rows[fold_of == fold] for fold in range(cv)])
     parts = [None if part is None else part[rows] for part in (y, problem.groups)]
     splits = _splitter(cv, problem, random_state).split(rows[:, None], *parts)
     pairs = [[rows[side][present[rows[side]]] for side in pair] for pair in splits]
     pairs = [pair for pair in pairs if len(pair[1])]
     if not pairs or not all(len(train) for train, _ in pairs):
         raise ValueError("cv must give at least one fold, and each must have training rows.")
-    held_out = np.concatenate([test for _, test in pairs])
-    starts = np.cumsum([0] + [len(test) for _, test in pairs[:-1]])
-    folds = Folds(held_out, starts, None)
-    complements = (np.array_equal(train, folds.train(at)) for at, (train, _) in enumerate(pairs))
-    partition = np.array_equal(np.sort(held_out), np.flatnonzero(present)) and all(complements)
-    return folds if partition else Folds(held_out, starts, [train for train, _ in pairs])
+    trains, tests = map(list, zip(*pairs, strict=True))
+    folds = Folds.of(tests)
+    is_partition = np.array_equal(np.sort(folds.held_out), np.flatnonzero(present))
+    complements = (np.array_equal(train, folds.train(at)) for at, train in enumerate(trains))
+    return folds if is_partition and all(complements) else Folds.of(tests, trains)

@@ -63,6 +63,8 @@ def score(scoring: Any, outputs: Outputs, x: Any, y: Any, weights: Any, classes:
 def record(fitted: Any, x: Any, classes: np.ndarray | None) -> Outputs:
     """A model's outputs, with a column for each of ``classes``, also those that it never saw."""
     outputs = {own: np.asarray(getattr(fitted, own)(x)) for own in _METHODS if hasattr(fitted, own)}
+    if not outputs and hasattr(fitted, "score_samples"):
+        return {"score_samples": np.asarray(fitted.score_samples(x))}
     if classes is None or len(fitted.classes_) == len(classes):
         return outputs
     seen = np.searchsorted(classes, fitted.classes_)

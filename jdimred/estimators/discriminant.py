@@ -13,7 +13,16 @@ from sklearn.metrics import accuracy_score
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime import executor
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Job, Method, Need, Padding, Plan, Settings, in_float64
+from jdimred._runtime.method import (
+    ClosedForms,
+    Job,
+    Method,
+    Need,
+    Padding,
+    Plan,
+    Settings,
+    in_float64,
+)
 from jdimred._tables import linear, placement, sparse
 from jdimred._tables.linear import LinearMap
 from jdimred._tables.placement import AnyArray, precision, to_numpy
@@ -60,7 +69,10 @@ class Discriminant(ClassifierMixin, Projection):
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         if n_classes < 2:
             raise ValueError("y must have at least 2 classes, but it has only one class.")
-        priors = None if self.priors is None else np.asarray(self.priors, np.float64)
+        priors = self.priors
+        if isinstance(priors, str) and inputs.choice("priors, if text,", priors, ("uniform",)):
+            priors = np.ones(n_classes)
+        priors = None if priors is None else np.asarray(priors, np.float64)
         is_valid = priors is None or np.all((priors >= 0) & (priors < np.inf))
         if not is_valid or (priors is not None and priors.shape != (n_classes,)):
             raise ValueError(
@@ -76,6 +88,21 @@ class Discriminant(ClassifierMixin, Projection):
         if schema.classes is not None and 1 < total == data.n_present == len(schema.classes):
             self._require_usable(Status.TOO_LITTLE_WEIGHT, data, schema.names)
         return super()._fitted(data, schema)
+
+    def _with_own_classes(self, model: Any, schema: Any, width: int) -> tuple[Any, Schema, int]:
+        """A member of a batch, without the classes that only other members have."""
+        if (present := model.counts > 0).all():
+            return model, schema, width
+        most, dims = int(present.sum()) - 1, self._method.padding.dims  # type: ignore[union-attr]
+        kept: Any = {"c": present, "k": slice(most)}
+        fields = {name: getattr(model, name) for name in dims}
+        for name, letters in dims.items():
+            for axis, letter in enumerate(letters):
+                fields[name] = fields[name][
+                    (slice(None),) * axis + (kept.get(letter, slice(None)),)
+                ]
+        model = replace(model, **fields, n_components=min(width, most))
+        return model, replace(schema, classes=schema.classes[present]), model.n_components
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Fit to the rows of ``X`` (n, d) and their class labels ``y`` (n,).
@@ -142,15 +169,20 @@ def _linear_map(model: Any, verb: str, x: Any) -> LinearMap | None:
     return scores._replace(then=partial(executor.apply, getattr(lda, verb), reduced))
 
 
-def _likeness(replicates: Any, full: Any, std: np.ndarray) -> np.ndarray:
-    """The covariance of each replicate's scores with the full fit's, whatever the units."""
-    return (replicates["scalings"] * std[:, None]).mT @ full["structure"]
+def _dual_axes(model: Any) -> np.ndarray:
+    """The covariance of each column with each score, which compares axes whatever the units."""
+    shares = (model.counts / model.counts.sum(axis=-1, keepdims=True))[..., None, :]
+    offsets = np.nan_to_num(model.means - model.xbar[..., None, :]).astype(np.float64)
+    between = (shares @ (offsets - shares @ offsets) ** 2)[..., 0, :]
+    return model.structure * np.hypot(model.within_std, between**0.5)[..., None]
 
 
-def _leave_one_out(settings: Settings, rows_per_column: float) -> Any:
+def _closed_forms(settings: Settings, rows_per_column: float) -> ClosedForms | None:
     needed = 2 if settings.get("shrinkage") == 0 else within_class.ROWS_PER_COLUMN
     special = any(settings.get(name) for name in ("shrinkage", "always_shrink", "solver"))
-    return None if special or rows_per_column < needed else folds.lda_leave_one_out
+    if special or rows_per_column < needed:
+        return None
+    return ClosedForms(folds.lda_leave_one_out, folds.lda_relabelled)
 
 
 def _absent_classes(job: Job, n_classes: int, most_axes: int) -> Plan:
@@ -195,9 +227,12 @@ _LDA = Method(
     padding=Padding(_plan_lda, _DIMS | _LDA_DIMS, partial(replace, **_UNREAD)),
     axis_prefix="LD",
     axes={"scalings": ".a", "structure": ".a"} | _RATIOS,
-    likeness=_likeness,
+    other_axes={"centroids": ".a"},
+    dual_axes=_dual_axes,
+    ignores_units=True,
+    linear_outputs=folds.lda_discriminants,
     sweeps={"shrinkage": folds.lda_shrinkages},
-    leave_one_out=_leave_one_out,
+    closed_forms=_closed_forms,
 )
 _GDA = Method(
     "GeneralizedDiscriminantAnalysis",
@@ -208,6 +243,7 @@ _GDA = Method(
     padding=Padding(_plan_gda, _DIMS | _GDA_DIMS, if_ignores_zeros),
     axis_prefix="GD",
     axes={"centroids": ".a"} | _RATIOS,
+    other_axes={"dual_coef": ".a", "held_out_centroids": ".a", "held_out_std": "s"},
 )
 
 
@@ -223,7 +259,7 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):
         The within-class covariance becomes ``(1 - s) S + s diag(S)``. None is classical LDA,
         unless there are fewer than three rows per varying column; then s is estimated, as
         "auto" always does. 0 is always classical.
-    priors : (K,), optional
+    priors : (K,) or "uniform", optional
         In the order of the sorted classes; the class shares by default.
     solver, store_covariance
         Accepted as in scikit-learn. There is one solver, and ``covariance_`` is always there.
@@ -315,7 +351,7 @@ class GeneralizedDiscriminantAnalysis(Discriminant, OnKernel):
     n_landmarks : int, optional
         Look for the axes in the span of this many rows (Nystroem), streaming the others. By
         default the fit is exact up to 16,384 rows and takes 2048 landmarks above that.
-    priors : (K,), optional
+    priors : (K,) or "uniform", optional
         In the order of the sorted classes; the class shares by default.
     random_state : int or RandomState, optional
         Draws the landmarks. None is a fixed draw.

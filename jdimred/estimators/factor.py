@@ -35,6 +35,8 @@ _FACTORS = Method(
     memory_needed=_memory_needed,
     axis_prefix="F",
     axes=_AXES | {"factor_variance": "s", "factor_correlation": "aa"},
+    other_axes={"structure": ".a", "rotation_matrix": ".a", "score_weights": "a."}
+    | {"explained_variance_ratio": "s"},
 )
 
 
@@ -192,9 +194,7 @@ class FactorAnalysis(Projection, Density, OnCorrelations, Streaming):
         `transform` then takes centred rows on the scale of the matrix.
         """
         weight = inputs.real("n_samples", n_samples, 2)
-        fitted = self._for_matrices().fit(r, sample_weight=weight)
-        self.__dict__.pop("_stream", None)
-        return self._adopt(fitted.model_, fitted._schema(), fitted._n_features_out)
+        return self._adopt_fit(self._for_matrices().fit(r, sample_weight=weight))
 
     def get_covariance(self) -> AnyArray:
         """The covariance (d, d) that the model implies, in the data's units."""

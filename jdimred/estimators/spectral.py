@@ -104,6 +104,8 @@ _SVD = Method(
     linear_map=_svd_map,
     padding=Padding(_spare_axes, _DIMS | {"components": "kd"}),
     axis_prefix="SV",
+    axes={"components": "a."} | dict.fromkeys(_DIMS, "s"),
+    truncate=svd.truncate,
 )
 _VARIANCES = {"explained_variance": "s", "explained_variance_ratio": "s"}
 _PCA = replace(
@@ -115,6 +117,8 @@ _PCA = replace(
     padding=Padding(_spare_axes, _DIMS | {"components": "kd", "mean": "d", "scale": "d"}),
     axis_prefix="PC",
     axes={"components": "a.", "loadings": ".a"} | _VARIANCES,
+    other_axes={"singular_values": "s"},
+    truncate=pca.truncate,
 )
 
 

@@ -1,11 +1,13 @@
-"""Cross-validation, permutation tests, the bootstrap and control limits, as refits."""
+"""Cross-validation, permutation tests, the bootstrap, comparisons and control limits."""
 
 from jdimred.experiments._bootstrap import Bootstrap, bootstrap
+from jdimred.experiments._compare import Comparison, compare
 from jdimred.experiments._cross_validate import (
+    CrossDecoding,
     CrossValidation,
-    PermutationTest,
+    cross_decode,
     cross_validate,
-    permutation_test,
 )
 from jdimred.experiments._limits import ControlLimits, control_limits
 from jdimred.experiments._members import PerDataset
+from jdimred.experiments._permutations import PermutationTest, permutation_test

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from sklearn.base import clone
 
 from jdimred._numerics.models import FATAL
@@ -15,14 +14,14 @@ from jdimred._numerics.tuning import current
 from jdimred._runtime import batches, executor, programs
 from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import Job, Method
-from jdimred._runtime.progress import blocks
+from jdimred._runtime.progress import blocks, tracked
 from jdimred._tables import placement
 from jdimred.core import folds
-from jdimred.estimators import _inputs as inputs, _messages as messages
+from jdimred.estimators import _alignment as alignment, _inputs as inputs, _messages as messages
 from jdimred.estimators._base import Estimator
 from jdimred.estimators._problem import Problem
-from jdimred.estimators.scaler import StandardScaler
-from jdimred.experiments._members import for_each
+from jdimred.estimators.batched.estimator import Batched
+from jdimred.experiments._members import Datasets
 
 Values = dict[str, Any]
 
@@ -245,43 +244,32 @@ def bootstrap(
         new = np.concatenate(flags) & ~int(fitted.model_.status)
         messages.warn_of_refits(new, "resamples")
         rotate = align != "match" and (align != "auto" or not job.settings.get("rotation", True))
-        replicates = _aligned(job.method, replicates, estimates, data, rotate)
+        replicates = _aligned(job.method, replicates, estimates, fitted.model_, rotate)
         replicates = placement.cast(replicates, fitted._dtype)
         ends = [(1 - level) / 2, (1 + level) / 2]
         intervals = {name: np.quantile(values, ends, axis=0) for name, values in replicates.items()}
         return Bootstrap(fitted, estimates, replicates, intervals, level, n_failed)
 
-    return for_each(one, estimator, x, y=y, groups=groups, sample_weight=sample_weight)
+    if not isinstance(estimator, Batched):
+        with executor.on_device_of(x):
+            return one(estimator, x, y, groups, sample_weight)
+    datasets = Datasets(x, y=y, groups=groups, sample_weight=sample_weight)
+    for at in tracked(range(len(datasets.index)), len(datasets.index), "Datasets"):
+        given = estimator.estimator, datasets.table(at), *datasets.by_row(at)
+        with executor.on_device_of(given[1]):
+            datasets.attempt([at], lambda given=given: [one(*given)])  # type: ignore[misc]
+    return datasets.gathered()
 
 
-def _aligned(
-    method: Method, replicates: Values, full: Values, data: Dataset, rotate: bool
-) -> Values:
+def _aligned(method: Method, replicates: Values, full: Values, model: Any, rotate: bool) -> Values:
     """Match axes to the full fit's in order and sign or, with ``rotate``, by Procrustes."""
-    # (B, k, k): how much each axis of a replicate resembles each axis of the full fit.
-    name, kinds = next(iter(method.axes.items()))
-    if method.likeness:
-        with warnings.catch_warnings(action="ignore"):
-            std = np.asarray(StandardScaler().fit(data.x, sample_weight=data.weights).scale_)
-        likeness = method.likeness(replicates, full, std)
-    else:
-        own, target = replicates[name], full[name]
-        likeness = own @ target.T if kinds == "a." else own.mT @ target
-    strength = np.linalg.norm(likeness, axis=2, keepdims=True)
-    order = np.zeros_like(likeness)
-    cosines = np.abs(likeness) / np.where(strength, strength, 1)
-    for matrix, costs in zip(order, -cosines, strict=True):
-        matrix[linear_sum_assignment(costs)] = 1
-    turn = np.where(likeness < 0, -order, order)
+    duals = alignment.directions(method, full)
+    if method.dual_axes:
+        duals = method.dual_axes(placement.to_host(model))[:, : duals.shape[1]]
+    likeness = alignment.directions(method, replicates).mT @ duals
     if rotate:
         left, _, right = np.linalg.svd(likeness)
-        turn = left @ right
-    found = {}
-    for name, kinds in method.axes.items():
-        values = replicates[name]
-        if kinds == "s":
-            values = (values[:, None] @ turn**2)[:, 0]
-        if kinds in ("a.", "aa"):
-            values = turn.mT @ values
-        found[name] = values @ turn if kinds in (".a", "aa") else values
-    return found
+    turns = left @ right if rotate else alignment.matching(likeness)
+    return {
+        name: alignment.turned(replicates[name], own, turns) for name, own in method.axes.items()
+    }

@@ -1,66 +1,125 @@
-"""Cross-validation, with or without a grid of settings, and the permutation test of its score."""
+"""Cross-validation: of one setting or a grid, and from each dataset of a batch to every other."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
-from jdimred._runtime.progress import blocks
+from jdimred._runtime.executor import on_device_of
 from jdimred.estimators import _inputs as inputs
 from jdimred.estimators._problem import Folds, Problem, fit_clone, split
-from jdimred.experiments._members import for_each
-from jdimred.experiments._scoring import Scorer
+from jdimred.estimators._scoring import Outputs
+from jdimred.estimators.batched.estimator import Batched
+from jdimred.estimators.batched.index import Index
+from jdimred.experiments._members import Datasets, Design, Study, run
+from jdimred.experiments._metrics import as_list, by_name, name_of, named
+from jdimred.experiments._scoring import Scorer, Scores
+
+
+def _means(scores: Any) -> Any:
+    if isinstance(scores, dict):
+        return {name: _means(own) for name, own in scores.items()}
+    return scores.mean(axis=-1) if scores.ndim > 1 else float(scores.mean())
 
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """The result of `cross_validate`.
+    """The result of `cross_validate`. With several scorers, every score is a dict by their names.
 
     Attributes
     ----------
     scores : (folds,)
         With a grid, those of the best setting, which being chosen are a little optimistic.
     predictions : (n,) or None
-        Each row's label, or log likelihood, from the fold that held it out. Rows that none held
-        out are masked. None if a row was held out twice.
+        Each row's label, target or log likelihood, from the fold that held it out. Rows that none
+        held out are masked. None if a row was held out twice.
+    probabilities, decision_values : (n, K), or None
+        Likewise, if the estimator has them. Decision values of two classes are (n,). Those of a
+        compiled fit are the log odds, or for more classes the log probabilities.
     params, grid_scores : list of dict, (settings, folds)
     best_params, best_estimator
         With a grid, the setting of highest mean score, and the estimator refitted with it.
     pooled : bool
         Whether a fold was too small for the score. Each fold then has the score of all held-out
         predictions together.
+    route : {"closed form", "moments", "refits", "loop"}
+        The way that was taken. All but the last are compiled.
+    scoring : str
+        The name of the first scorer.
     """
 
-    scores: np.ndarray
-    predictions: np.ndarray | None
+    scores: Any
     params: list[dict[str, Any]]
-    grid_scores: np.ndarray
+    grid_scores: Any
     best_params: dict[str, Any] | None
     best_estimator: Any
-    pooled: bool = False
+    pooled: bool
+    route: str
+    scoring: str
+    _rows: Callable[[], Outputs] = field(repr=False)
 
     @property
-    def mean_score(self) -> float:
-        return float(self.scores.mean())
+    def mean_score(self) -> Any:
+        return _means(self.scores)
+
+    @cached_property
+    def _outputs(self) -> Outputs:
+        return self._rows()
+
+    @property
+    def predictions(self) -> np.ndarray | None:
+        return self._outputs.get("predict", self._outputs.get("score_samples"))
+
+    @property
+    def probabilities(self) -> np.ndarray | None:
+        return self._outputs.get("predict_proba")
+
+    @property
+    def decision_values(self) -> np.ndarray | None:
+        return self._outputs.get("decision_function", self._outputs.get("logs"))
 
     def to_frame(self) -> Any:
         """A DataFrame with one row for each setting and fold."""
         import pandas as pd
 
-        rows = zip(self.params, self.grid_scores, strict=True)
-        found = [own | {"fold": i, "score": at} for own, row in rows for i, at in enumerate(row)]
-        return pd.DataFrame(found)
+        scores = by_name(self.grid_scores)
+        places = np.ndindex(next(iter(scores.values())).shape)
+        found = pd.DataFrame([self.params[at] | {"fold": fold} for at, fold in places])
+        return found.assign(**{name: own.ravel() for name, own in scores.items()})
 
 
-def _by_row(values: np.ndarray, folds: Folds, n_rows: int) -> np.ndarray | None:
-    times = np.bincount(folds.held_out, minlength=n_rows)
-    if times.max() > 1:
-        return None
-    placed = np.ma.masked_all((n_rows, *values.shape[1:]), values.dtype)
-    placed[folds.held_out] = values
-    return placed.data if times.all() else placed
+def _by_row(
+    outputs: Callable[[int], Outputs], candidate: int, folds: Folds, n_rows: int
+) -> Outputs:
+    times, found = np.bincount(folds.held_out, minlength=n_rows), {}
+    for name, values in outputs(candidate).items() if times.max() == 1 else ():
+        if values is not None:
+            placed = np.ma.masked_all((n_rows, *values.shape[1:]), values.dtype)
+            placed[folds.held_out] = values
+            found[name] = placed.data if times.all() else placed
+    return found
+
+
+def designer(cv: Any, scorings: list[Any], random_state: Any) -> Callable[..., Design]:
+    """What makes the design of a table. Every dataset of a batch is cut alike."""
+    cv = list(cv) if hasattr(cv, "__next__") else cv
+    if isinstance(random_state, np.random.RandomState):
+        random_state = int(inputs.key(random_state)[0])
+
+    def design(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> Design:
+        problem = Problem.of(estimator, x, y, groups, sample_weight)
+        return Design.of(estimator, problem, split(problem, cv, random_state), scorings)
+
+    return design
+
+
+def identity(study: Study) -> np.ndarray:
+    """The one order of plain cross-validation."""
+    return np.arange(len(study.designs[0].problem), dtype=np.int32)[None]
 
 
 def cross_validate(
@@ -80,15 +139,16 @@ def cross_validate(
     Parameters
     ----------
     estimator
-        LDA, GDA, PCA or FactorAnalysis, alone or after jdimred's scaler and PCA in a pipeline,
-        run compiled. Any other scikit-learn estimator is refitted in a loop. With `Batched`,
-        ``x`` is a batch and the result is a `PerDataset`.
+        jdimred's estimators run compiled, alone or after its scaler, filters and linear methods or
+        scikit-learn's ``StandardScaler``. Any other is refitted in a loop. With `Batched`, ``x`` is
+        a batch and the result is a `PerDataset`.
     cv : int, "loo", splitter or iterable of (train, test)
         A number of folds, stratified for a classifier. "loo" leaves out each row, or each group.
     grid : dict or list of dict, optional
         Settings to try, as for ``GridSearchCV``.
-    scoring : str or callable, optional
-        A scikit-learn scorer. By default accuracy, or else the mean log likelihood.
+    scoring : str, callable, list or dict, optional
+        scikit-learn's scorers. By default accuracy, R² or the mean log likelihood. The first of
+        several chooses the best setting.
     groups : (n,), optional
         Rows of one group stay in one fold.
     sample_weight : (n,), optional
@@ -107,115 +167,149 @@ def cross_validate(
     array([1.  , 1.  , 0.97, 0.93, 1.  ])
     """
     params = [{}] if grid is None else list(ParameterGrid(grid))
-    cv = list(cv) if hasattr(cv, "__next__") else cv
-    if isinstance(random_state, np.random.RandomState):
-        # Every dataset of a batch is cut alike.
-        random_state = int(inputs.key(random_state)[0])
+    scorings, names = as_list(scoring)
 
-    def one(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> CrossValidation:
-        problem = Problem.of(estimator, x, y, groups, sample_weight)
-        folds = split(problem, cv, random_state)
-        candidates = [clone(estimator).set_params(**own) for own in params]
-        identity = np.arange(len(problem), dtype=np.int32)[None]
-        scorer = Scorer(candidates, problem, folds, scoring, runs_once=True)
-        scores, predictions = scorer(identity)
-        means = scores[0].mean(axis=1)
-        if grid is not None and np.isnan(means).all():
-            raise ValueError("No setting has a score on every fold, so none is best.")
-        best = int(np.nanargmax(means)) if grid is not None else 0
-        refitted = None
+    def result(candidates: list[Any], study: Study, member: int, found: Scores) -> CrossValidation:
+        scores, best, refitted = found.values[0], 0, None
         if grid is not None:
+            if np.isnan(means := scores[:, 0].mean(axis=1)).all():
+                raise ValueError("No setting has a score on every fold, so none is best.")
+            best, problem = int(np.nanargmax(means)), study.problem(member)
             weights = problem.weights if problem.weighted else None
-            refitted = fit_clone(candidates[best], x, problem.target(slice(None)), weights)
-        if predictions is not None:
-            predictions = _by_row(predictions[0, best], folds, len(problem))
-        chosen = (None if grid is None else params[best], refitted, scorer.pooled)
-        return CrossValidation(scores[0, best], predictions, params, scores[0], *chosen)
+            refitted = fit_clone(
+                candidates[best], problem.given, problem.target(slice(None)), weights
+            )
+        problem, folds, _ = study.design(member)
+        rows = partial(_by_row, found.outputs, best, folds, len(problem))
+        by_setting = named(names, scores.swapaxes(0, 1))
+        chosen = None if grid is None else params[best]
+        about = (
+            chosen,
+            refitted,
+            found.pooled,
+            found.route,
+            name_of(scorings[0], candidates[0]),
+            rows,
+        )
+        return CrossValidation(named(names, scores[best]), params, by_setting, *about)
 
-    return for_each(one, estimator, x, y=y, groups=groups, sample_weight=sample_weight)
+    def experiment(estimator: Any, study: Study) -> list[Any]:
+        candidates = [clone(estimator).set_params(**own) if own else estimator for own in params]
+        found = Scorer(candidates, study, scorings, runs_once=True)(identity(study), True)
+        for member, own in enumerate(found):
+            try:
+                found[member] = (
+                    result(candidates, study, member, own) if isinstance(own, Scores) else own
+                )
+            except ValueError as error:
+                found[member] = error
+        return found
+
+    by_row = {"y": y, "groups": groups, "sample_weight": sample_weight}
+    return run(experiment, designer(cv, scorings, random_state), estimator, x, True, **by_row)
 
 
 @dataclass(frozen=True)
-class PermutationTest:
-    """The mean cross-validated ``score``, the same under each permutation, and the p-value."""
+class CrossDecoding:
+    """The result of `cross_decode`. With several scorers, every score is a dict by their names.
 
-    score: float
-    null_scores: np.ndarray
-    p_value: float
+    Attributes
+    ----------
+    scores : (..., m, m, folds)
+        ``scores[i, j]`` are those on dataset j of the models trained on dataset i.
+    mean_score : (..., m, m)
+    route : str
+        As in `CrossValidation`.
+    errors : dict
+        Why a dataset could not be used. Its row and its column are NaN.
+    """
+
+    scores: Any
+    route: str
+    errors: dict[Any, str]
+
+    @property
+    def mean_score(self) -> Any:
+        return _means(self.scores)
 
     def to_frame(self) -> Any:
-        """A DataFrame with one row for each permutation."""
+        """A DataFrame with one row for each pair of datasets and fold."""
         import pandas as pd
 
-        null = {"permutation": range(len(self.null_scores)), "null_score": self.null_scores}
-        return pd.DataFrame(null | {"score": self.score, "p_value": self.p_value})
+        scores = by_name(self.scores)
+        shape = next(iter(scores.values())).shape
+        heads = [*(f"dataset_{axis}" for axis in range(len(shape) - 3)), "train", "test", "fold"]
+        places = dict(zip(heads, np.indices(shape).reshape(len(shape), -1), strict=True))
+        return pd.DataFrame(places | {name: own.ravel() for name, own in scores.items()})
 
 
-def _strata(problem: Problem) -> np.ndarray:
-    """Numbers that are equal for the rows that may change places. An absent row stays put."""
-    groups = np.zeros(len(problem), int) if problem.groups is None else problem.groups
-    strata = np.where(problem.weights > 0, groups, groups.max() + 1 + np.arange(len(problem)))
-    pairs = np.unique(strata * (problem.n_classes + 1) + problem.codes)
-    if problem.n_classes > 1 and len(pairs) == len(np.unique(strata)):
-        raise ValueError(
-            "Every group has a single class, so permuting within groups changes nothing. "
-            "Reduce each group to one row, and test those."
-        )
-    return strata
+def _decoded(estimator: Any, study: Study, scorings: list[Any]) -> tuple[Any, dict[int, str], str]:
+    """The scores (S, m, m, F), the members that failed, and the route."""
+    errors: dict[int, str] = {}
+    if not study.is_finite():
+        # A member that cannot be tested on would cost every other its row.
+        alone = Scorer([estimator], study, scorings)(identity(study))
+        errors = {at: str(own) for at, own in enumerate(alone) if not isinstance(own, Scores)}
+    usable, route = np.setdiff1d(range(len(study)), list(errors)), ""
+    scores = np.full((len(scorings), len(study), len(study), len(study.designs[0].folds)), np.nan)
+    scorer = usable.size and Scorer([estimator], study.of(usable), scorings, across=True)
+    for member, own in zip(usable.tolist(), scorer(identity(study)) if scorer else (), strict=True):
+        if isinstance(own, Scores):
+            scores[:, member, usable], route = own.values[0].swapaxes(0, 1), own.route
+        else:
+            errors[member] = str(own)
+    scores[:, :, list(errors)] = np.nan
+    return scores, errors, route
 
 
-def permutation_test(
+def cross_decode(
     estimator: Any,
-    x: Any,
+    xs: Any,
     y: Any,
-    n_permutations: int = 1000,
-    *,
     cv: Any = 5,
     scoring: Any = None,
+    *,
     groups: Any = None,
     sample_weight: Any = None,
     random_state: Any = None,
-) -> Any:
-    """Test whether the cross-validated score is better than with labels unrelated to the rows.
+) -> CrossDecoding:
+    """Train on each dataset and test on every dataset, as in temporal generalisation.
 
-    ``p = (1 + hits) / (1 + n_permutations)``, where a hit scores at least as well as the true
-    labels. Rows are shuffled, with their weights, against fixed labels and folds, so every
-    permutation is stratified as the true labelling is. With ``groups`` a row stays in its
-    group. ``random_state`` draws only the permutations, which all datasets of a batch share;
-    None is a fixed draw. The rest is as for `cross_validate`.
+    The datasets along the last batch axis have the same rows, such as trials, and share their
+    folds. So no row is tested by a model that was trained on it, in any dataset. The rest is as for
+    `cross_validate`.
 
-    Returns
-    -------
-    PermutationTest
+    Parameters
+    ----------
+    xs : (..., m, n, d)
+    y : (n,), or one for each place of the earlier axes
 
     Examples
     --------
     >>> X, y = load_iris(return_X_y=True)
-    >>> jdimred.permutation_test(jdimred.LDA(), X, y, 99).p_value
-    0.01
+    >>> jdimred.cross_decode(jdimred.LDA(), [X, X[:, ::-1]], y).mean_score.round(2)
+    array([[0.98, 0.33],
+           [0.33, 0.98]])
     """
-    count = inputs.count("n_permutations", n_permutations) or 0
-    cv, seed = list(cv) if hasattr(cv, "__next__") else cv, inputs.key(random_state)
-
-    def one(estimator: Any, x: Any, y: Any, groups: Any, sample_weight: Any) -> PermutationTest:
-        problem = Problem.of(estimator, x, y, groups, sample_weight)
-        if problem.y is None or not hasattr(estimator, "predict"):
-            raise ValueError("A permutation test needs y and an estimator that predicts it.")
-        strata, rng = _strata(problem), np.random.default_rng(seed)
-        means: list[np.ndarray] = []
-        scorer = Scorer([estimator], problem, split(problem, cv, None), scoring)
-        places = np.argsort(strata, kind="stable")
-        for size in blocks(count + 1, problem.given.size, "Permutations"):
-            orders = np.empty((size, len(problem)), np.int32)
-            orders[:, places] = np.argsort(strata + rng.random(orders.shape), axis=1)
-            if not means:
-                orders[0] = np.arange(len(problem))
-            means.append(scorer(orders)[0][:, 0].mean(axis=1))
-        scores = np.concatenate(means)
-        if np.isnan(scores).any():
-            raise ValueError("The score is not defined on every fold. Use fewer folds.")
-        # Equal counts of hits, summed in another order, may differ by rounding.
-        hits = np.count_nonzero(scores[1:] >= scores[0] - 1e-12 * abs(scores[0]))
-        return PermutationTest(float(scores[0]), scores[1:], (1 + int(hits)) / (1 + count))
-
-    return for_each(one, estimator, x, y=y, groups=groups, sample_weight=sample_weight)
+    estimator = estimator.estimator if isinstance(estimator, Batched) else estimator
+    (scorings, names), routes, parts = as_list(scoring), set(), {}
+    datasets = Datasets(xs, y=y, groups=groups, sample_weight=sample_weight)
+    design = partial(designer(cv, scorings, random_state), estimator)
+    size = datasets.index.shape[-1]
+    for members, study in datasets.studies(design, mixes_designs=False, runs_of=size):
+        if len(members) < size:
+            raise ValueError(
+                next(iter(datasets.errors.values()), "")
+                or "The datasets of the last axis must be arrays of one shape, and share their y."
+            )
+        with on_device_of(study.designs[0].problem.given):
+            parts[members[0] // size], errors, route = _decoded(estimator, study, scorings)
+        datasets.errors |= {members[at]: reason for at, reason in errors.items()}
+        routes.add(route)
+    errors = datasets.gathered().errors
+    if len({own.shape for own in parts.values()}) > 1:
+        raise ValueError("Every dataset must have the same number of folds.")
+    absent, outer = np.nan * next(iter(parts.values())), Index(datasets.index.shape[:-1])
+    scores = np.stack([parts.get(at, absent) for at in range(len(outer))], axis=1)
+    scores = scores.reshape(len(scores), *outer.shape, *absent.shape[1:])
+    return CrossDecoding(named(names, scores), "loop" if "loop" in routes else max(routes), errors)

@@ -1,344 +1,269 @@
-"""Held-out outputs of jdimred estimators, by the cheapest program that equals real refits.
+"""Held-out outputs and scores of jdimred estimators, by the cheapest program that equals refits.
 
-An output is a row's log posterior (K,), or its log likelihood (1,). A step is a method with the
-settings that fix its shapes. ``real`` holds each step's other settings that are the same for all
-candidates, and ``swept`` those that differ, stacked.
-
-An order says which row of the table stands in each place, while labels and folds stay put. The
-identity is plain cross-validation; any other is a permutation test.
+An order says which row of a table stands in each place, or -1 for none, while targets and folds
+stay put. The identity is plain cross-validation; any other is a permutation test. A unit is one
+member under one order.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
 
 from jdimred._numerics.models import FATAL, Status
-from jdimred._numerics.moments import Moments
-from jdimred._numerics.table import as_table
+from jdimred._numerics.tuning import current
 from jdimred._runtime import batches, executor, programs
-from jdimred._runtime.method import Job, Method, Settings
-from jdimred._runtime.programs import Fixed
+from jdimred._runtime.driver import each
 from jdimred._runtime.progress import tracked
-from jdimred._tables import placement
-from jdimred._tables.placement import lengthened
-from jdimred.core.folds import without_each
+from jdimred._tables import placement, threads
 from jdimred.estimators import _messages as messages
-from jdimred.estimators._base import ESTIMATORS, Estimator, Schema
-from jdimred.estimators._problem import Folds, Problem
+from jdimred.estimators._base import Estimator, Schema
+from jdimred.experiments import _metrics, _passes
+from jdimred.experiments._members import Study
+from jdimred.experiments._passes import Rows
+from jdimred.experiments._plans import Sizes, Sweep, plan
 
-Steps = tuple[tuple[Method, Fixed], ...]
-Real = list[Settings]
-
-# An eigendecomposition costs about this many Cholesky factorisations.
-_MIN_SWEEP = 8
 IMPRECISE = int(Status.UNRESOLVED | Status.NOT_CONVERGED)
 _MAX_SCATTER_CELLS = 1 << 26
 # Up to this many columns, even a table with fewer rows is fitted from its moments.
 _MAX_MERGED_WIDE = 128
-# A few milliseconds, beside the second or two that another program would take to compile.
-_CHEAP_PRODUCTS, _CHEAP_ROWS, _FEW_FOLDS = 1 << 27, 1024, 10
+_MIN_RELABELLINGS, _RELABELLINGS_AT_ONCE, _FEW_FOLDS = 16, 1024, 10
 
 
-def _output(method: Method, model: Any, x: Array) -> tuple[Array, Array]:
-    if method.target == "classes":
-        return method.core.predict_log_proba(model, x), model.status
-    return method.core.score_samples(model, x)[:, None], model.status
+class Found(NamedTuple):
+    """For each unit or member: ``scores`` (G, S, F), ``outputs`` (F, G, R, K) or None, a status."""
+
+    scores: np.ndarray
+    outputs: Any
+    status: np.ndarray
 
 
-def _candidates(function: Callable[[Real], Any], real: Real, swept: Real) -> Any:
-    def one(own: Real) -> Any:
-        return function([shared | part for shared, part in zip(real, own, strict=True)])
-
-    if not any(swept):
-        return jax.tree.map(lambda leaf: leaf[None], one(swept))
-    return lax.map(one, swept)
-
-
-def _refit_units(real: Real, swept: Real, data: Any, units: Any, *, steps: Steps) -> Any:
-    """Fit the steps in turn to each unit's training rows. Outputs are (units, G, rows, K)."""
-    x, weights = data
-
-    def unit(train: Array, labels: Array, present: Array, test: Array) -> tuple[Array, Array]:
-        def candidate(settings: Real) -> tuple[Array, Array]:
-            rows, held_out, status = x[train], x[test], jnp.int32(0)
-            for position, ((method, fixed), own) in enumerate(zip(steps, settings, strict=True)):
-                given = (rows, labels) if method.target == "classes" else (rows,)
-                own = dict(fixed) | own | {"weights": weights[train] * present}
-                model = method.core.fit(*given, **own)
-                status |= model.status
-                if position < len(steps) - 1:
-                    rows, held_out = (method.core.transform(model, z) for z in (rows, held_out))
-            return _output(method, model, held_out)[0], status
-
-        return _candidates(candidate, real, swept)
-
-    return jax.vmap(unit)(*units)
-
-
-def _merge_folds(real: Real, swept: Real, data: Any, tests: Any, *, steps: Steps) -> Any:
-    """Fit each fold from the merged moments of the others. Outputs are (P, F, G, rows, K)."""
-    (x, weights), (orders, labels, present) = data, tests
-    method, fixed = steps[0][0], dict(steps[0][1])
-
-    def summarise(rows: Array, y: Array, own_weights: Array) -> Moments:
-        return as_table(rows, y, own_weights, fixed.get("dtype")).moments(fixed.get("n_classes", 1))
-
-    def fold(summary: Moments, rows: Array) -> tuple[Array, Array]:
-        solve = partial(method.solve, summary, **fixed)
-        for name, values in swept[0].items():
-            if name in method.sweeps and len(swept[0]) == 1 and len(values) >= _MIN_SWEEP:
-                return method.sweeps[name](partial(solve, **real[0]), values, rows)
-        return _candidates(lambda own: _output(method, solve(**own[0]), rows), real, swept)
-
-    def ordering(test: Array) -> tuple[Array, Array]:
-        parts = jax.vmap(summarise)(x[test], labels, weights[test] * present)
-        return jax.vmap(fold)(without_each(parts), x[test])
-
-    return jax.vmap(ordering)(orders)
-
-
-def _leave_one_out(real: Real, data: Any, orders: Any, y: Any, steps: Steps, formula: Any) -> Any:
-    """Leave-one-out in closed form. Outputs are (P, rows, K), with a mask of the inexact rows."""
-    settings = {k: v for k, v in (dict(steps[0][1]) | real[0]).items() if k in formula.stage.names}
-    x, weights = data
-    return jax.vmap(lambda at: formula(x[at], y, weights=weights[at], **settings))(orders)
-
-
-def steps_of(estimator: Any) -> list[Estimator] | None:
-    """The estimator's steps, if a compiled program can run them all."""
-    steps = [estimator]
-    if isinstance(estimator, Pipeline):
-        steps = [step for _, step in estimator.steps if step not in (None, "passthrough")]
-    # A subclass may have changed what its method does.
-    if not steps or not all(type(step) in ESTIMATORS.values() for step in steps):
-        return None
-    *earlier, last = (step._method for step in steps)
-    prepares = all(method.target == "none" and method.statistic for method in earlier)
-    scores = any(hasattr(last.core, verb) for verb in ("predict_log_proba", "score_samples"))
-    return steps if prepares and scores and not get_tags(steps[-1]).input_tags.pairwise else None
-
-
-@dataclass(frozen=True)
-class _Sweep:
-    """Candidates that differ only in real-valued settings, and so share one program."""
-
-    jobs: list[Job]
-    real: Real
-    swept: Real
-    candidates: list[int]
-
-    @property
-    def cells(self) -> int:
-        return max(job.cells for job in self.jobs)
-
-    def call(self, program: Callable[..., Any], *data: Any, **settings: Any) -> Any:
-        steps = tuple((job.method, programs.split(job.settings)[0]) for job in self.jobs)
-        return programs.call(program, self.real, *data, settings=settings | {"steps": steps})
-
-    def retry_more_precisely(self, status: int) -> "_Sweep | None":
-        stricter = [not status & FATAL and job.retry_more_precisely(status) for job in self.jobs]
-        jobs = [new or old for new, old in zip(stricter, self.jobs, strict=True)]
-        return replace(self, jobs=jobs) if any(stricter) else None
-
-
-class _Outputs(NamedTuple):
-    values: np.ndarray
-    status: int
-
-
-def _jobs(steps: list[Estimator], problem: Problem, folds: Folds) -> list[Job]:
-    dtype = placement.result_dtype(problem.x)
-    schema, jobs = Schema(problem.x.shape[1], None, problem.classes, dtype), list[Job]()
-    for step in steps:
-        job = step._job(folds.most_training_rows, schema, 2)
-        lets_nan_by = any(later._missing_advice is None for later in steps[len(jobs) + 1 :])
-        jobs.append((lets_nan_by and job.retry_more_precisely(Status.NON_FINITE)) or job)
-        schema = replace(schema, n_features=job.settings.get("n_components") or schema.n_features)
-    return jobs
-
-
-def _shared(jobs: list[Job], n_columns: int, n_classes: int) -> list[Job] | None:
-    """The steps for a padded table, each taking the spare axes of the one before, if they can."""
-    found = []
-    for job in jobs:
-        # Columns of zeros have a likelihood, but do not change a class.
-        ignores_zeros = n_classes or n_columns == job.shape[1]
-        if not ignores_zeros or not (wider := job.shared(n_columns, n_classes)):
-            return None
-        # No model is cut here, so a step that feeds another keeps what a cut would restore.
-        kept = {k: v for k, v in job.settings.items() if k in wider.cut and job is not jobs[-1]}
-        found.append(wider.having(**kept))
-        n_columns = wider.settings.get("n_components") or n_columns
-    return found
-
-
-class _Bucket(NamedTuple):
-    n_rows: int
-    test_rows: int
-    n_columns: int
-    n_classes: int
-
-
-def _buckets(problem: Problem, folds: Folds) -> list[_Bucket]:
-    """The sizes to pad to, coarsest first. The last pads only rows."""
-    longest, n_features, n_classes = int(folds.sizes.max()), problem.x.shape[1], problem.n_classes
-    test_rows = placement.round_up(longest, 4 if longest > 64 else 1)
-    fine = _Bucket(placement.round_up(max(len(problem), 256)), test_rows, n_features, n_classes)
-    if not n_classes:
-        return [fine]
-    rows, room = placement.power_of_four(max(longest, 256)), placement.round_up(max(n_features, 16))
-    is_cheap = len(folds) * room**2 * (rows + room) <= _CHEAP_PRODUCTS
-    if is_cheap and rows <= _CHEAP_ROWS and len(folds) <= _FEW_FOLDS:
-        n_rows = len(folds) * rows if len(problem) <= len(folds) * rows else fine.n_rows
-        return [_Bucket(n_rows, rows, room, -(-n_classes // 12) * 12), fine]
-    room = placement.bucket_for_columns(n_features, False) or n_features
-    return [fine._replace(n_columns=room, n_classes=placement.bucket_for_classes(n_classes)), fine]
-
-
-def _sweeps(candidates: list[list[Job]]) -> list[_Sweep]:
-    grouped = defaultdict(list)
-    for index, jobs in enumerate(candidates):
-        fixed, traced = zip(*(programs.split(job.settings) for job in jobs), strict=True)
-        layout = tuple(tuple((k, np.shape(v)) for k, v in part.items()) for part in traced)
-        kinds = tuple((job.method, job.shape, job.width) for job in jobs)
-        grouped[kinds, fixed, layout].append((index, jobs, traced))
-
-    sweeps = []
-    for members in grouped.values():
-        indices, all_jobs, settings = zip(*members, strict=True)
-        real, swept = [], []
-        for parts in zip(*settings, strict=True):
-            stacks = {name: np.array([part[name] for part in parts]) for name in parts[0]}
-            swept.append({name: own for name, own in stacks.items() if (own != own[0]).any()})
-            real.append({name: value for name, value in parts[0].items() if name not in swept[-1]})
-        sweeps.append(_Sweep(all_jobs[0], real, swept, list(indices)))
-    return sweeps
-
-
-def _padded_rows(parts: list[np.ndarray], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Lists of rows brought to one length by repeating their last, and which entries count."""
+def _padded_rows(parts: list[np.ndarray], size: int) -> np.ndarray:
+    """Lists of places, brought to one length with -1."""
     lengths = np.array([len(part) for part in parts])[:, None]
-    position = np.arange(size)
-    ends = np.cumsum(lengths)[:, None]
-    rows = np.concatenate(parts)[ends - lengths + np.minimum(position, lengths - 1)]
-    return rows, position < lengths
+    out = np.full((len(parts), size), -1, np.int32)
+    out[np.arange(size) < lengths] = np.concatenate(parts)
+    return out
+
+
+def _found(scores: np.ndarray, is_lost: np.ndarray, outputs: Any, status: np.ndarray) -> Found:
+    return Found(scores, outputs, status | is_lost * np.int32(Status.NON_FINITE))
 
 
 class HeldOut:
-    """The outputs (P, G, held-out rows, K) of G candidates under P orders.
+    """Scores G candidates on the members of a study. ``across`` tests each on every member.
 
-    If it ``runs_once``, it pads more, so that tables of many shapes share few programs.
+    ``route`` names the way that was last taken.
     """
 
     def __init__(
-        self, candidates: list[list[Estimator]], problem: Problem, folds: Folds, runs_once: bool
+        self,
+        candidates: list[list[Estimator]],
+        study: Study,
+        metrics: tuple[tuple[_metrics.Metric, bool], ...],
+        runs_once: bool,
+        across: bool,
     ) -> None:
-        self._problem, self._folds, self._count = problem, folds, len(candidates)
-        self._dtype, self._reported = placement.result_dtype(problem.x), 0
-        jobs, buckets = (
-            [_jobs(steps, problem, folds) for steps in candidates],
-            _buckets(problem, folds),
-        )
-        chosen = buckets[-1]
-        for bucket in buckets * runs_once:
-            if all(wider := [_shared(own, bucket.n_columns, bucket.n_classes) for own in jobs]):
-                jobs, chosen = [own or [] for own in wider], bucket
-                break
-        self._sweeps, (size, self._test_rows, n_columns, self._n_classes) = _sweeps(jobs), chosen
-        self._merges_wide = chosen is not buckets[-1] and n_columns <= _MAX_MERGED_WIDE
+        problem, designs, x = study.designs[0].problem, study.designs, study.table()
+        self._study, self._metrics, self._reported, self.route = study, metrics, 0, ""
+        self._dtype, self._n_features = placement.result_dtype(x), x.shape[1]
+        self._count = len(study) if across else len(candidates)
+        most = [(own.folds.most_training_rows, int(own.folds.sizes.max())) for own in designs]
+        self._sizes = Sizes(len(x), len(designs[0].folds), *map(max, zip(*most, strict=True)))
+        schema = Schema(x.shape[1], None, problem.classes, self._dtype, problem.n_targets)
+        self._sweeps, bucket = plan(candidates, schema, self._sizes, runs_once and len(study) == 1)
+        self._width = problem.n_classes or problem.n_targets or 1
+        self._room = bucket.n_classes or self._width
+        is_padded = bucket.n_columns > x.shape[1] and bucket.n_columns <= _MAX_MERGED_WIDE
+        self._merges = is_padded or self._sizes.train_rows >= x.shape[1]
 
+        tests = (np.split(own.folds.held_out, own.folds.starts[1:]) for own in designs)
+        self.tests = np.stack([_padded_rows(own, bucket.test_rows) for own in tests])
+        self._targets = np.stack([own.problem.numbers for own in designs])
+        # The last is the weight of an empty place.
+        self._weights = np.stack([np.append(own.problem.weights, 0) for own in designs])
+        self._starts = np.arange(len(study), dtype=np.int32) * len(problem)
+        self._offsets = self._starts if across else None
         with placement.precision(self._dtype):
-            x = executor.extended(problem.x, (size, n_columns))
-            self._data = jax.device_put((x, lengthened(problem.weights, size, self._dtype)))
+            self._x = jax.device_put(executor.extended(x, (bucket.n_rows, bucket.n_columns)))
 
-    def __call__(self, orders: np.ndarray) -> np.ndarray | None:
-        """None if some fit failed or stayed imprecise, which real estimators have to settle."""
-        outputs = self._empty(len(orders), self._count)
+    def __call__(
+        self, members: np.ndarray, orders: np.ndarray, keeps_outputs: bool, relabels: bool
+    ) -> Found:
+        """By member and order. A status says that real estimators have to settle that member.
+
+        ``relabels`` says that every order keeps each row in its fold.
+        """
+        shape, (_, n_folds, n_rows) = (len(members), len(orders)), self.tests.shape
+        scores = np.empty((*shape, self._count, len(self._metrics), n_folds))
+        sizes = (n_folds, self._count, n_rows, self._width)
+        outputs = np.empty((*shape, *sizes), self._dtype) if keeps_outputs else None
+        statuses, self._keeps = np.zeros(len(members), np.int32), keeps_outputs
+        # Place -1 holds no row.
+        self._orders = np.hstack([orders, np.full((len(orders), 1), -1, np.int32)])
         for sweep in tracked(self._sweeps, len(self._sweeps), "Settings"):
-            found, status = executor.settle_one(sweep, partial(self._run, orders=orders))
-            if status & (FATAL | Status.COARSE_COLUMN | IMPRECISE):
-                return None
-            messages.warn_of_refits(status & ~self._reported, "folds")
-            self._reported |= status
-            outputs[:, sweep.candidates] = found
-        return outputs[..., : self._problem.n_classes or 1]
+            chosen: Any = sweep.candidates if self._offsets is None else slice(None)
+            run = partial(self._run, members=members, relabels=relabels and not keeps_outputs)
+            for found, served, places in executor.settle(sweep, np.arange(len(members)), run):
+                statuses[served] |= found.status[places]
+                candidates, every = np.arange(self._count)[chosen], np.arange(len(orders))
+                scores[np.ix_(served, every, candidates)] = found.scores[places]
+                if outputs is not None:
+                    at = np.ix_(served, every, np.arange(n_folds), candidates)
+                    outputs[at] = found.outputs[places, ..., : self._width]
+        unsettled = statuses & (FATAL | int(Status.COARSE_COLUMN) | IMPRECISE)
+        flags = int(np.bitwise_or.reduce(statuses[unsettled == 0]))
+        messages.warn_of_refits(flags & ~self._reported, "folds")
+        self._reported |= flags
+        return Found(scores, outputs, unsettled)
 
-    def _empty(self, n_orders: int, n_candidates: int) -> np.ndarray:
-        each = (len(self._folds.held_out), self._n_classes or 1)
-        return np.empty((n_orders, n_candidates, *each), self._dtype)
-
-    def _run(self, sweep: _Sweep, orders: np.ndarray) -> _Outputs:
-        folds, weights, n_features = self._folds, self._problem.weights, self._problem.x.shape[1]
-        job, tall = sweep.jobs[0], len(folds.held_out) - folds.sizes.max() >= n_features
-        merges = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings)
+    def _run(self, sweep: Sweep, at: np.ndarray, members: np.ndarray, relabels: bool) -> Found:
+        members, n_orders, job = members[at], len(self._orders), sweep.jobs[0]
+        units = np.column_stack([members.repeat(n_orders), np.tile(range(n_orders), len(members))])
+        merges = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings) and self._merges
+        merges &= job.method.statistic == "moments" and self._study.designs[0].folds.trains is None
+        is_single, forms = self._sizes.test_rows == 1, None
+        if merges and (is_single or relabels) and not any(sweep.swept) and self._offsets is None:
+            held_out = np.take_along_axis(self._weights[:, None], self.tests, 2).sum(axis=2)
+            least = np.min(self._weights.sum(axis=1) - held_out.max(axis=1))
+            forms = job.method.closed_forms(job.settings, least / self._n_features)
         with placement.precision(*(job.dtype for job in sweep.jobs)):
-            if merges and (tall or self._merges_wide) and folds.trains is None:
-                if job.method.leave_one_out and folds.sizes.max() == 1 and not any(sweep.swept):
-                    rows_per_column = (weights.sum() - weights.max()) / n_features
-                    if formula := job.method.leave_one_out(job.settings, rows_per_column):
-                        return self._by_formula(sweep, orders, formula)
-                if len(folds) * n_features**2 <= _MAX_SCATTER_CELLS:
-                    return self._by_moments(sweep, orders)
-            units = np.argwhere(np.ones((len(orders), len(folds)), bool))
-            out = self._empty(len(orders), len(sweep.candidates))
-            return self._by_refit(sweep, orders, units, out)
+            if forms and is_single:
+                found = self._leaving_one_out(sweep, units, forms.leave_one_out)
+            elif forms and n_orders >= _MIN_RELABELLINGS:
+                found = self._relabelling(sweep, units, forms.relabelled)
+            elif merges and self._sizes.n_folds * self._n_features**2 <= _MAX_SCATTER_CELLS:
+                found = self._by_moments(sweep, units)
+            else:
+                found = self._by_refits(sweep, units)
+        found = jax.tree.map(lambda own: own.reshape(len(members), n_orders, *own.shape[1:]), found)
+        return found._replace(status=np.bitwise_or.reduce(found.status, axis=1))
 
-    def _by_moments(self, sweep: _Sweep, orders: np.ndarray) -> _Outputs:
-        folds, n_features = self._folds, self._data[0].shape[1]
-        tests, present = _padded_rows(np.split(folds.held_out, folds.starts[1:]), self._test_rows)
-        labels = self._problem.codes[tests]
+    def _rows(self, units: np.ndarray, places: Any = None) -> Rows:
+        """What stands in these ``places`` (U, ...) of each unit; by default the held-out ones."""
+        designs = self._study.design_of[units[:, 0]]
+        places = self.tests[designs] if places is None else places
+        designs, orders = (
+            own.reshape(-1, *[1] * (places.ndim - 1)) for own in (designs, units[:, 1])
+        )
+        numbers = self._orders[orders, places]
+        return Rows(
+            numbers.clip(0), self._targets[designs, places], self._weights[designs, numbers]
+        )
 
-        def compute(chosen: np.ndarray) -> Any:
-            given = orders[chosen][:, tests], labels, present
-            return sweep.call(_merge_folds, sweep.swept, self._data, given)
+    def _given(self, units: np.ndarray, rows: Rows) -> tuple[np.ndarray, Rows]:
+        return self._starts[units[:, 0]], placement.cast(rows, self._dtype)
 
-        size = len(folds) * n_features * (self._test_rows + n_features) * self._dtype.itemsize
-        outputs, statuses = batches.in_chunks(compute, len(orders), size)
-        return _Outputs(outputs.swapaxes(1, 2)[:, :, present], _together(statuses))
+    def _scored(self, outputs: Any, y: Any, weights: Any) -> Any:
+        with placement.precision(dtype := placement.widest_dtype()):
+            given = placement.cast((y, weights), dtype)
+            return programs.call(
+                _metrics.scores, outputs, *given, settings={"chosen": self._metrics}
+            )
 
-    def _by_formula(self, sweep: _Sweep, orders: np.ndarray, formula: Any) -> _Outputs:
-        size, held_out = len(self._data[0]), self._folds.held_out
-        labels = lengthened(self._problem.codes, size, np.dtype(np.int32))
-        padding = np.arange(orders.shape[1], size, dtype=orders.dtype)
-        whole = np.hstack([orders, np.tile(padding, (len(orders), 1))])
+    def _of_outputs(self, outputs: np.ndarray, units: np.ndarray, status: np.ndarray) -> Found:
+        """Score outputs that are on the host. Empty folds are added, for fewer programs."""
+        n_folds, rows = self._sizes.n_folds, self._rows(units)
+        size = placement.round_up(n_folds) if n_folds > _FEW_FOLDS else n_folds
 
         def compute(at: np.ndarray) -> Any:
-            return sweep.call(_leave_one_out, self._data, whole[at], labels, formula=formula)
+            return self._scored(*(placement.resized(a[at], 1, size) for a in (outputs, *rows[1:])))
 
-        outputs, inexact, statuses = batches.in_chunks(compute, len(orders), self._data[0].nbytes)
-        found = _Outputs(outputs[:, None, held_out], _together(statuses))
-        units = np.argwhere(inexact[:, held_out])
-        if found.status & FATAL or not len(units):
-            return found
-        refitted = self._by_refit(sweep, orders, units, found.values)
-        return found._replace(status=found.status | refitted.status)
+        scores, is_lost = batches.in_chunks(compute, len(units), 4 * outputs[0].nbytes)
+        return _found(scores[..., :n_folds], is_lost, outputs if self._keeps else None, status)
 
-    def _by_refit(self, sweep: _Sweep, orders: Any, units: np.ndarray, out: np.ndarray) -> _Outputs:
-        """``out``, with the outputs of these (order, fold) pairs written into it."""
-        folds, train_rows = self._folds, min(job.shape[0] for job in sweep.jobs)
+    def _by_moments(self, sweep: Sweep, units: np.ndarray) -> Found:
+        def compute(at: np.ndarray) -> Any:
+            rows = self._rows(units[at])
+            given = sweep.swept, self._x, self._offsets, self._given(units[at], rows)
+            outputs, status = sweep.call(_passes.merge_folds, *given)
+            return *self._scored(outputs, *rows[1:]), outputs if self._keeps else None, status
 
-        def compute(chosen: np.ndarray) -> Any:
-            order, which = units[chosen, :1], units[chosen, 1]
-            train, present = _padded_rows([*map(folds.train, which)], train_rows)
-            test = _padded_rows([*map(folds.test, which)], self._test_rows)[0]
-            rows = (orders[order, train], self._problem.codes[train], present, orders[order, test])
-            return sweep.call(_refit_units, sweep.swept, self._data, rows)
+        (_, n_folds, n_rows), n_columns, self.route = self.tests.shape, self._x.shape[1], "moments"
+        size = n_columns * (n_rows + n_columns) + self._count * n_rows * self._room
+        return _found(
+            *batches.in_chunks(compute, len(units), n_folds * size * self._dtype.itemsize)
+        )
 
-        found, statuses = batches.in_chunks(compute, len(units), sweep.cells * self._dtype.itemsize)
-        for (order, fold), values in zip(units, found, strict=True):
-            target = out[order, :, folds.span(fold)]
-            target[...] = values[:, : target.shape[1]]
-        return _Outputs(out, _together(statuses))
+    def _refitted(self, sweep: Sweep, units: np.ndarray, folds: np.ndarray) -> tuple[Any, Any]:
+        """The outputs (G, R, K) and the status of one of the ``folds`` of each unit."""
+        size, study = min(job.shape[0] for job in sweep.jobs), self._study
 
+        def compute(at: np.ndarray) -> Any:
+            pairs = list(
+                zip(study.design_of[units[at, 0]].tolist(), folds[at].tolist(), strict=True)
+            )
+            known = {own: study.designs[own[0]].folds.train(own[1]) for own in set(pairs)}
+            train = self._rows(units[at], _padded_rows([known[own] for own in pairs], size))
+            test = self._rows(units[at], self.tests[*np.transpose(pairs)]).numbers
+            given = (*self._given(units[at], train), test)
+            return sweep.call(_passes.refit, sweep.swept, self._x, self._offsets, given)
 
-def _together(statuses: np.ndarray) -> int:
-    return int(np.bitwise_or.reduce(statuses, None))
+        held_out = (
+            self._x.shape[1] * self.tests.shape[2] * (1 if self._offsets is None else len(study))
+        )
+        return batches.in_chunks(
+            compute, len(units), (sweep.cells + held_out) * self._dtype.itemsize
+        )
+
+    def _by_refits(self, sweep: Sweep, units: np.ndarray) -> Found:
+        n_folds, self.route = self._sizes.n_folds, "refits"
+        folds = np.tile(np.arange(n_folds), len(units))
+        found = self._refitted(sweep, units.repeat(n_folds, axis=0), folds)
+        outputs, statuses = (own.reshape(len(units), n_folds, *own.shape[1:]) for own in found)
+        return self._of_outputs(outputs, units, np.bitwise_or.reduce(statuses, axis=1))
+
+    def _leaving_one_out(self, sweep: Sweep, units: np.ndarray, formula: Any) -> Found:
+        n_folds, self.route = self._sizes.n_folds, "closed form"
+        size = placement.round_up(max(n_folds, 256))
+        places = _padded_rows(list(self.tests[:, :, 0]), size)
+
+        def compute(at: np.ndarray) -> Any:
+            rows = self._rows(units[at], places[self._study.design_of[units[at, 0]]])
+            return sweep.call(
+                _passes.leave_one_out, self._x, self._given(units[at], rows), formula=formula
+            )
+
+        unit_bytes = size * self._x.shape[1] * self._dtype.itemsize
+        found, inexact, statuses = batches.in_chunks(compute, len(units), unit_bytes)
+        outputs = np.zeros(
+            (len(units), n_folds, 1, self.tests.shape[2], found.shape[-1]), found.dtype
+        )
+        outputs[:, :, 0, 0] = found[:, :n_folds]
+        again, folds = np.nonzero(inexact[:, :n_folds] & (statuses & FATAL == 0)[:, None])
+        if len(again):
+            outputs[again, folds], flags = self._refitted(sweep, units[again], folds)
+            np.bitwise_or.at(statuses, again, flags)
+        return self._of_outputs(outputs, units, statuses)
+
+    def _relabelling(self, sweep: Sweep, units: np.ndarray, formula: Any) -> Found:
+        """Rows that stay in their folds are as good as fixed rows under other labels."""
+        n_orders, tests = len(self._orders), self.tests[0]
+        size = min(placement.round_up(n_orders), _RELABELLINGS_AT_ONCE)
+        places = np.argsort(self._orders[:, :-1], axis=1)
+        labels = placement.resized(
+            self._targets[0][places[:, tests]], 0, -(-n_orders // size) * size
+        )
+        labels, members = labels.reshape(-1, size, *tests.shape), units[::n_orders, 0]
+        weights = self._weights[0][tests]
+
+        def compute(at: int) -> Any:
+            member, run = divmod(at, len(labels))
+            rows = Rows(self._starts[members[member]] + tests.clip(0), labels[run], weights)
+            with placement.precision(placement.widest_dtype()):
+                given = self._x, placement.cast(rows, self._dtype)
+                outputs, inexact = sweep.call(_passes.relabel, *given, formula=formula)
+            scores, is_lost = self._scored(outputs, labels[run], weights[None])
+            return np.asarray(scores), np.asarray(is_lost) | np.asarray(inexact)
+
+        with threads.serial_lapack(current().on_host):
+            found = batches.stack(each("Permutations", compute, len(members) * len(labels)))
+        found = [own.reshape(len(members), -1, *own.shape[2:])[:, :n_orders] for own in found]
+        scores, inexact = (own.reshape(len(units), *own.shape[2:]) for own in found)
+        whole = Found(scores, None, np.zeros(len(units), np.int32))
+        # The first order is the true one, whose fit may have to be refused, or repeated.
+        again = np.flatnonzero(inexact | (units[:, 1] == 0))
+        whole.scores[again], _, whole.status[again] = self._by_moments(sweep, units[again])
+        self.route = "closed form"
+        return whole

@@ -1,151 +1,134 @@
-"""The scores of candidates on each fold: from compiled outputs, or else from a plain loop."""
+"""The scores of candidates on each fold: from compiled programs, or else from a plain loop."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
-from sklearn.metrics import check_scoring
-from sklearn.utils import get_tags
+from scipy.special import log_softmax
 
 from jdimred._runtime import executor
-from jdimred._runtime.progress import tracked
 from jdimred._tables import placement
-from jdimred.estimators import _inputs as inputs, _messages as messages, _scoring as scorers
-from jdimred.estimators._problem import Folds, Problem, fit_clone
-from jdimred.experiments._held_out import HeldOut, steps_of
+from jdimred.estimators import _scoring as scorers
+from jdimred.estimators._problem import Problem
+from jdimred.experiments import _loop
+from jdimred.experiments._held_out import HeldOut
+from jdimred.experiments._members import Study
+from jdimred.experiments._metrics import metric_for
+from jdimred.experiments._plans import NotCompiledError, steps_of
 
-Scores = tuple[np.ndarray, np.ndarray | None]
-# Compiled programs return a probability for each row, class and candidate.
+# Compiled programs return an output for each row, class and candidate.
 _MAX_OUTPUTS = 1 << 27
 
 
-def _of_log_posteriors(logs: np.ndarray, classes: np.ndarray) -> scorers.Outputs:
+class Scores(NamedTuple):
+    """One member's scores (P, G, S, F), and how they were found.
+
+    ``outputs(candidate)`` gives the held-out rows' under the first order, if they were asked for.
+    """
+
+    values: np.ndarray
+    outputs: Callable[[int], scorers.Outputs]
+    route: str
+    pooled: bool
+
+
+def _as_outputs(values: np.ndarray, problem: Problem) -> scorers.Outputs:
+    """What an estimator's methods would give, from the outputs (n, K) of a program."""
+    if problem.kind == "none":
+        return {"score_samples": values[:, 0]}
+    if problem.classes is None:
+        found = (values + problem.centre).astype(values.dtype)
+        return {"predict": found.reshape(len(values), *np.asarray(problem.y).shape[1:])}
+    logs, labels = log_softmax(values, axis=1), problem.classes[values.argmax(axis=1)]
     # The discriminants of more than two classes also have a term that a row's classes share.
-    odds = logs[:, 1] - logs[:, 0] if len(classes) == 2 else None
-    labels = classes[logs.argmax(axis=1)]
-    return {"predict": labels, "predict_proba": np.exp(logs), "decision_function": odds}
+    odds = logs[:, 1] - logs[:, 0] if problem.n_classes == 2 else None
+    return {
+        "predict": labels,
+        "predict_proba": np.exp(logs),
+        "decision_function": odds,
+        "logs": logs,
+    }
 
 
-def _mean_likelihoods(values: np.ndarray, weights: Any, starts: Any) -> np.ndarray:
-    """The weighted mean of each fold, without the rows that have no cells."""
-    weights = weights * ~np.isnan(values)
-    terms = np.where(weights > 0, values, 0) * weights
-    with np.errstate(invalid="ignore"):
-        return np.add.reduceat(terms, starts, -1) / np.add.reduceat(weights, starts, -1)
+def _of_candidate(outputs: Any, tests: Any, problem: Problem, at: int) -> scorers.Outputs:
+    return _as_outputs(outputs[:, at][tests >= 0], problem)
 
 
 class Scorer:
-    """For P orders the scores (P, G, folds), and for the first each held-out prediction.
-
-    If ``pooled``, every fold has the score of all folds' predictions together.
-    """
+    """Scores G candidates by S scorers. ``across``, the members take the place of candidates."""
 
     def __init__(
         self,
         candidates: list[Any],
-        problem: Problem,
-        folds: Folds,
-        scoring: Any,
+        study: Study,
+        scorings: list[Any],
         runs_once: bool = False,
+        across: bool = False,
     ) -> None:
-        self._candidates, self._problem, self._folds = candidates, problem, folds
-        self._scoring, self._compiled = scoring, None
-        self.pooled = scorers.needs_pooling(candidates[0], scoring, problem, folds)
-        steps = [found for found in map(steps_of, candidates) if found is not None]
-        replayable = scoring is None or (isinstance(scoring, str) and problem.n_classes)
-        compiles = len(steps) == len(candidates) and replayable and not issparse(problem.given)
-        compiles = compiles and len(folds.held_out) * problem.n_classes * len(steps) <= _MAX_OUTPUTS
-        if compiles and not executor.must_narrow(placement.result_dtype(problem.x)):
-            self._compiled = HeldOut(steps, problem, folds, runs_once)
+        self._candidates, self._study, self._scorings = candidates, study, scorings
+        problem, folds, pooled = study.designs[0]
+        self._across, self._compiled = across, None
+        metrics = [metric_for(own, problem) for own in scorings]
+        self._in_core = [at for at, own in enumerate(metrics) if own]
+        self._replayed = [at for at, own in enumerate(metrics) if not own]
+        count = len(study) if across else len(candidates)
+        self._n_outputs = (
+            len(folds.held_out) * (problem.n_classes or problem.n_targets or 1) * count
+        )
+        replays = all(
+            isinstance(scorings[at], str) and problem.kind != "none" for at in self._replayed
+        )
+        if replays and not issparse(problem.given) and self._n_outputs <= _MAX_OUTPUTS:
+            with suppress(NotCompiledError):
+                steps = [steps_of(own, problem) for own in candidates]
+                if not executor.must_narrow(placement.result_dtype(problem.x)):
+                    chosen = tuple((metrics[at], pooled[at]) for at in self._in_core)
+                    self._compiled = HeldOut(steps, study, chosen, runs_once, across)  # type: ignore[arg-type]
 
-    def __call__(self, orders: np.ndarray) -> Scores:
-        outputs = None if self._compiled is None else self._compiled(orders)
-        if outputs is not None and not np.isnan(outputs).any():
+    def __call__(
+        self, orders: np.ndarray, keeps_outputs: bool = False, relabels: bool = False
+    ) -> list[Any]:
+        """The `Scores` of each member, or the ValueError that its estimator raised."""
+        found: list[Any] = [None] * len(self._study)
+        keeps = keeps_outputs or bool(self._replayed)
+        spans = placement.chunks(len(found), _MAX_OUTPUTS // (4 * self._n_outputs * len(orders)))
+        for members in (np.arange(len(found))[span] for span in spans if self._compiled):
+            scores, outputs, unsettled = self._compiled(members, orders, keeps, relabels)  # type: ignore[misc]
+            with suppress(scorers.NotRecordedError):
+                for at in np.flatnonzero(unsettled == 0).tolist():
+                    own = outputs[at] if keeps else [None]
+                    found[members[at]] = self._completed(members[at], orders, scores[at], own)
+        for member in (at for at, own in enumerate(found) if own is None):
+            tested = range(len(found)) if self._across else [member]
+            given = self._candidates, self._study, member, tested, self._scorings
             try:
-                return self._of_outputs(orders, outputs)
-            except scorers.NotRecordedError:
-                self._compiled = None
-        try:
-            return self._by_loop(orders)
-        except messages.NonFiniteError as error:
-            raise self._in_whole_table(error) from None
+                values, outputs, pooled = _loop.scores(*given, orders, keeps_outputs)
+                found[member] = Scores(values, outputs.__getitem__, "loop", pooled)
+            except ValueError as error:
+                found[member] = error
+        return found
 
-    def _in_whole_table(self, error: messages.NonFiniteError) -> ValueError:
-        """The error of a fold, with the row as the user counts it."""
-        problem = self._problem
-        with suppress(TypeError, ValueError):
-            x, names = inputs.table(problem.table, True), inputs.column_names(problem.table)
-            return messages.non_finite(x, problem.weights, names, error.advice) or error
-        return error
-
-    def _of_outputs(self, orders: np.ndarray, outputs: np.ndarray) -> Scores:
-        problem, folds, classes = self._problem, self._folds, self._problem.classes
-        weights = problem.weights[orders[:, None, folds.held_out]]
-        if classes is None:
-            return _mean_likelihoods(outputs[..., 0], weights, folds.starts), outputs[..., 0]
-        best, codes = outputs.argmax(axis=-1), problem.codes[folds.held_out]
-        if self._scoring in (None, "accuracy"):
-            parts = ((best == codes) * weights, weights)
-            sums = (np.add.reduceat(part, folds.starts, -1) for part in parts)
-            return np.divide(*sums), classes[best[:1]]
-
-        spans = [slice(None)] if self.pooled else [*map(folds.span, range(len(folds)))]
-        scores = np.empty((*outputs.shape[:2], len(spans)))
-        for order, candidate, fold in np.ndindex(scores.shape):
-            logs, span = outputs[order, candidate, spans[fold]], spans[fold]
-            own = weights[order, 0, span] if problem.weighted else None
-            given = _of_log_posteriors(logs, classes), logs, classes[codes[span]], own
-            scores[order, candidate, fold] = scorers.score(self._scoring, *given, classes)
-        return scores.repeat(len(folds) // len(spans), axis=2), classes[best[:1]]
-
-    def _part(self, estimator: Any, order: np.ndarray, places: np.ndarray, train: Any) -> tuple:
-        """The rows that stand in these places, their targets, and their weights if any."""
-        problem, table, rows = self._problem, self._problem.table, order[places]
-        if get_tags(estimator).input_tags.pairwise:
-            x = np.asarray(table)[np.ix_(rows, order[train])]
-        else:
-            x = table.iloc[rows] if hasattr(table, "iloc") else table[rows]
-        return x, problem.target(places), problem.weights[rows] if problem.weighted else None
-
-    def _of_candidate(self, estimator: Any, order: np.ndarray, predicts: bool) -> tuple[Any, list]:
-        """The score of each fold and, if asked for, its predictions."""
-        folds, classes = self._folds, self._problem.classes
-        scores, predictions, recorded = [], [], []
-        for fold in tracked(range(len(folds)), len(folds), "Folds"):
-            train = folds.train(fold)
-            fitted = fit_clone(estimator, *self._part(estimator, order, train, train))
-            x, y, weights = self._part(estimator, order, folds.test(fold), train)
-            verb = getattr(fitted, "predict", None) or getattr(fitted, "score_samples", None)
-            if self.pooled:
-                recorded.append(scorers.record(fitted, x, classes))
-            elif self._scoring is None and not hasattr(fitted, "predict") and verb is not None:
-                own = 1.0 if weights is None else weights
-                scores.append(_mean_likelihoods(verb(x), own, [0])[0])
-            else:
-                keywords = {} if weights is None else {"sample_weight": weights}
-                scores.append(check_scoring(fitted, self._scoring)(fitted, x, y, **keywords))
-            if predicts and verb is not None:
-                predictions.append(verb(x))
-        if not self.pooled:
-            return scores, predictions
-        x, y, weights = self._part(estimator, order, folds.held_out, train)
-        try:
-            pooled = scorers.score(self._scoring, scorers.joined(recorded), x, y, weights, classes)
-        except AttributeError:
-            # A function of the user's that reads the model itself can only be run fold by fold.
-            self.pooled = False
-            return self._of_candidate(estimator, order, predicts)
-        return pooled, predictions
-
-    def _by_loop(self, orders: np.ndarray) -> Scores:
-        scores = np.empty((len(orders), len(self._candidates), len(self._folds)))
-        predictions: list[Any] = []
-        for order, at in tracked(np.ndindex(scores.shape[:2]), scores[..., 0].size, "Fits"):
-            candidate = self._candidates[at]
-            scores[order, at], own = self._of_candidate(candidate, orders[order], order == 0)
-            predictions += own
-        if not predictions:
-            return scores, None
-        joined = np.concatenate(predictions)
-        return scores, joined.reshape(1, len(self._candidates), -1, *joined.shape[1:])
+    def _completed(self, member: int, orders: Any, in_core: np.ndarray, outputs: Any) -> Scores:
+        """With the scores that only scikit-learn has."""
+        assert self._compiled is not None
+        problem, folds, pooled = self._study.design(member)
+        tests, values = self._compiled.tests[self._study.design_of[member]], in_core
+        if self._replayed:
+            values = np.empty((*in_core.shape[:2], len(self._scorings), len(folds)))
+            values[:, :, self._in_core] = in_core
+        for scorer in self._replayed:
+            spans = [slice(None)] if pooled[scorer] else placement.chunks(len(folds), 1)
+            for order, candidate, part in np.ndindex(*values.shape[:2], len(spans)):
+                places = tests[span := spans[part]]
+                present = (places >= 0) & (orders[order][places] >= 0)
+                own, places = outputs[order][span, candidate][present], places[present]
+                weights = problem.weights[orders[order][places]] if problem.weighted else None
+                given = _as_outputs(own, problem), own, problem.y[places], weights, problem.classes  # type: ignore[index]
+                values[order, candidate, scorer, span] = scorers.score(
+                    self._scorings[scorer], *given
+                )
+        first = partial(_of_candidate, outputs[0], tests, problem)
+        return Scores(values, first, self._compiled.route, any(pooled))

@@ -1,5 +1,6 @@
 """Four ways to the leading eigenpairs of the scatter of centred, scaled rows."""
 
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -37,6 +38,13 @@ def count_axes(n_components: int | None, most: int, max_rank: Any = None) -> int
 def within_rank(values: Array, *bounds: Any) -> Array:
     """Which values come within each of the bounds on the rank that is not None."""
     return jnp.arange(len(values)) < reduce(jnp.minimum, [b for b in bounds if b is not None])
+
+
+def first_axes(model: Any, kept: Array) -> Any:
+    """A model of PCA or the SVD, with zero for the axes that are not ``kept``."""
+    names = ("explained_variance", "explained_variance_ratio", "singular_values")
+    values = {name: getattr(model, name) * kept for name in names}
+    return replace(model, components=model.components * kept[:, None], **values)
 
 
 def within_fraction(values: Array, total: Array, fraction: ArrayLike) -> tuple[Array, Array]:

@@ -1,262 +1,92 @@
 """`Batched`: fitting many datasets, reading their attributes, and applying their models."""
 
-import operator
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
+from sklearn.pipeline import Pipeline
 from sklearn.utils.metaestimators import available_if
 
-from jdimred._runtime import batches, executor
-from jdimred._runtime.batches import Batch
-from jdimred._runtime.executor import Group
 from jdimred._tables import placement
-from jdimred.estimators import _messages as messages, _streams
-from jdimred.estimators._base import Estimator, Fitted, Schema
-from jdimred.estimators.batched import groups as grouped, members as reading
+from jdimred.estimators import _inputs as inputs, _streams
+from jdimred.estimators._base import Estimator
+from jdimred.estimators.batched import fitting, groups as grouped, members as reading
 from jdimred.estimators.batched.members import Members
-from jdimred.estimators.discriminant import decode
-
-_FILLERS = {"f": np.nan, "i": -1, "b": False}
+from jdimred.estimators.batched.stack import Stack
 
 
-def _has(method: str) -> Any:
-    return available_if(lambda self: hasattr(self.estimator, method))
+def _steps(estimator: Any) -> list[Any]:
+    return [step for _, step in getattr(estimator, "steps", ())] or [estimator]
 
 
-class BatchFit(BaseEstimator):
-    _saved: ClassVar = {"groups": "_groups", "schema": "_schema", "template": "_template"}
-    _saved |= {"n_inputs": "_n_columns", "n_outputs": "_widths", "stream": "_stream"}
-    _device: Any = None
-
-    def __init__(self, estimator: Estimator):
-        self.estimator = estimator
-
-    def fit(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Self:
-        """Fit every dataset. Only bad settings, or a batch with no good dataset, raise."""
-        if not isinstance(self.estimator, Estimator):
-            raise TypeError(f"Batched needs a jdimred estimator, got {self.estimator!r}.")
-        return self._fit(clone(self.estimator), reading.read_tables(xs), ys, sample_weight)
-
-    @_has("fit_correlation")
-    def fit_correlation(self, matrices: Any, n_samples: Any) -> Self:
-        """Fit each correlation matrix. ``n_samples`` is one number, or one for each."""
-        members = reading.read_tables(matrices)
-        sizes = list(np.broadcast_to(np.asarray(n_samples, float), len(members)))
-        weights = list(map(np.full, members.shapes[:, 0], sizes))
-        return self._fit(self.estimator._for_matrices(), members, None, weights)
-
-    def _fit(self, template: Estimator, members: Members, ys: Any, sample_weight: Any) -> Self:
-        columns = self._common_columns(members)
-        batch, schema = reading.read_batch(members, ys, sample_weight, template, columns)
-        with executor.on_device_of(members.xs):  # type: ignore[arg-type]
-            groups, cautions = grouped.fit_groups(template, members, batch, schema)
-        if members.device is None and isinstance(members.xs, jax.Array):
-            groups = placement.to_host(groups)
-        self.__dict__.pop("_stream", None)
-        self._device, self._n_columns = members.device, members.shapes[:, 1]
-        self._adopt(template, groups, schema, reading.count_present(members, batch))
-        self._report(members.errors, cautions)
-        return self
-
-    @_has("partial_fit")
-    def partial_fit(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Self:
-        """Add one chunk to each dataset. The models are solved for when they are first used.
-
-        A bad chunk costs a warning, and leaves its dataset as it was.
-        """
-        with _streams.lock_of(self):
-            return self._add(clone(self.estimator), reading.read_tables(xs), ys, sample_weight)
-
-    def _add(self, template: Any, members: Members, ys: Any, sample_weight: Any) -> Self:
-        stream = vars(self).get("_stream")
-        if stream is None and self.__sklearn_is_fitted__():
-            fitted: Any = {i: self[i] for i in range(len(self)) if i not in self.errors_}
-            stream = grouped.stream_of_fitted(fitted, len(self))
-        if stream is None:
-            columns = self._common_columns(members)
-        else:
-            columns = stream.schema.n_features, stream.schema.names
-            self._require_count(members, len(stream.n_rows))
-            members.require(*columns)
-        chunks = grouped.stream_of_chunks(template, members, ys, sample_weight, columns)
-        joined = _streams.joined(stream, chunks)
-        messages.report(members.errors, len(members), "had their chunk refused")
-        for stale in ("failed_", "errors_"):
-            self.__dict__.pop(stale, None)
-        self._stream = joined
-        return self
-
-    def _solve(self) -> None:
-        template, stream = clone(self.estimator), self._stream
-        groups, cautions, errors = grouped.solve_streams(template, stream)
-        self._device, self._n_columns = None, np.full(len(stream.n_rows), stream.schema.n_features)
-        self._adopt(template, groups, stream.schema, stream.n_rows)
-        self._report(errors, cautions)
-
-    def _adopt(self, template: Any, groups: list[Group], schema: Schema, n_present: Any) -> None:
-        widths = np.zeros(len(n_present), int)
-        for models, served, places in groups:
-            rows = np.zeros(len(models.status), int)
-            rows[places] = n_present[served]
-            own = template._widths(models, rows, schema.n_features)
-            widths[served] = np.broadcast_to(own, rows.shape)[places]
-        models = (template._trimmed(own.models, int(widths[own.members].max())) for own in groups)
-        self._groups = [Group(cut, *own[1:]) for cut, own in zip(models, groups, strict=True)]
-        self._schema, self._template, self._widths = schema, clone(self.estimator), widths
-
-    def _report(self, errors: dict[int, str], cautions: dict[int, str]) -> None:
-        self.errors_ = dict(sorted(errors.items()))
-        self.failed_ = np.array(list(self.errors_), int)
-        messages.report(self.errors_, len(self), "could not be fitted")
-        messages.report(cautions, len(self), "need a look")
-
-    def _common_columns(self, members: Members) -> tuple[int, np.ndarray | None]:
-        """The columns that most members have. The others fail."""
-        usable = members.usable
-        n_features = int(np.bincount(members.shapes[usable, 1], minlength=1).argmax())
-        if self.estimator.__sklearn_tags__().input_tags.pairwise:
-            return n_features, None
-        named = Counter(tuple(names) for names in members.names if names is not None)
-        names = np.array(named.most_common(1)[0][0], object) if named else None
-        members.require(n_features, names)
-        return n_features, names
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return "failed_" in vars(self) or "_stream" in vars(self)
-
-    def _require_fit(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError("This Batched is not fitted yet. Call fit first.")
-        with _streams.lock_of(self):
-            if "failed_" not in vars(self):
-                self._solve()
-
-    def __len__(self) -> int:
-        self._require_fit()
-        return len(self._widths)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __getitem__(self, index: int) -> Estimator:
-        """The fitted estimator of one dataset."""
-        index = range(len(self))[operator.index(index)]
-        if index in self.errors_:
-            raise ValueError(f"Dataset {index} could not be fitted: {self.errors_[index]}")
-        models, served, places = next(group for group in self._groups if index in group.members)
-        model = batches.take(models, int(places[served == index][0]))
-        model = self._placed(model) if self._device else placement.to_host(model)
-        schema = replace(self._schema, n_features=int(self._n_columns[index]))
-        return clone(self._template)._adopt(model, schema, int(self._widths[index]))
-
-    def __iter__(self) -> Iterator[Estimator]:
-        return (self[index] for index in range(len(self)))
-
-    def _placed(self, tree: Any, device: Any = None) -> Any:
-        with placement.precision(*(leaf.dtype for leaf in jax.tree.leaves(tree))):
-            devices = (device or self._device).addressable_devices
-            return jax.device_put(tree, min(devices, key=lambda one: one.id))
-
-    def _joined(self, parts: list[tuple[np.ndarray, Any]], device: Any) -> Any:
-        """Stack results given for some members each; the others are NaN, or -1 if integers."""
-        if len(parts) == 1 and len(parts[0][0]) == len(self):
-            out = parts[0][1]
-        else:
-            like = parts[0][1]
-            shape = np.max([values.shape for _, values in parts], axis=0)[1:]
-            out = np.full((len(self), *shape), _FILLERS[like.dtype.kind], like.dtype)
-            for served, values in parts:
-                corner: Any = (served, *map(slice, values.shape[1:]))
-                out[corner] = values
-        if device is None:
-            return np.require(out, requirements="W")
-        return out if isinstance(out, jax.Array) else self._placed(out, device)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not name.endswith("_"):
-            raise AttributeError(f"'Batched' object has no attribute {name!r}")
-        self._require_fit()
-        if name in vars(self):
-            return vars(self)[name]
-        schema, attribute = self._schema, getattr(type(self._template), name, None)
-        if isinstance(attribute, Fitted):
-            width, parts = int(self._widths.max()), []
-            for models, served, places in self._groups:
-                values = attribute.read(models, schema.dtype, width, stacked=True)
-                whole = len(places) == len(values)
-                parts.append((served, values if whole else np.asarray(values)[places]))
-            return self._joined(parts, self._device)
-        shared = {
-            "classes_": schema.classes,
-            "feature_names_in_": schema.names,
-            "n_features_in_": schema.n_features,
-            "n_components_": None if attribute is None else self._widths,
-        }
-        if shared.get(name) is None:
-            raise AttributeError(f"'Batched' object has no attribute {name!r}")
-        return shared[name]
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if "_groups" in state:
-            state |= {"_groups": placement.to_host(self._groups), "_device": None}
-        return state
-
-    @staticmethod
-    def _require_count(members: Members, count: int) -> None:
-        if len(members) != count:
-            raise ValueError(f"Got {len(members)} datasets, but {count} were fitted.")
-
-
-def _computes(method: str, *functions: str) -> Any:
-    """Available if the estimator has the method and its core has a function behind it."""
+def _has(method: str, *functions: str) -> Any:
+    """Available if the estimator has the method and, if named, its core one of the functions."""
 
     def is_available(self: "Batched") -> bool:
-        computes = partial(hasattr, self.estimator._method.core)
-        return hasattr(self.estimator, method) and any(map(computes, functions or [method]))
+        last = _steps(self.estimator)[-1]
+        is_ours = functions and isinstance(last, Estimator)
+        computes = not is_ours or any(map(partial(hasattr, last._method.core), functions))
+        return hasattr(self.estimator, method) and computes
 
     return available_if(is_available)
 
 
 def _verb(name: str) -> Any:
     def method(self: "Batched", xs: Any) -> Any:
-        return self._apply(name, xs)[0]
+        results, members = self._apply(name, xs)
+        return members.index.arranged(_placed(results, members.device), by_key=True)
 
     method.__name__, method.__doc__ = name, f"The estimator's ``{name}`` of each dataset."
-    return _computes(name)(method)
+    return _has(name, name)(method)
 
 
-class Batched(BatchFit):
+def _placed(tree: Any, sharding: Any) -> Any:
+    """Results where the user's arrays were. Labels that JAX cannot hold stay on the host."""
+    if sharding is None or isinstance(tree, jax.Array):
+        is_array = sharding is None and isinstance(tree, np.ndarray | jax.Array)
+        return np.require(tree, requirements="W") if is_array else tree
+    leaves = jax.tree.leaves(tree)
+    if not all(type(leaf) is np.ndarray and inputs.is_real(leaf) for leaf in leaves):
+        return tree
+    with placement.precision(*(leaf.dtype for leaf in leaves)):
+        return jax.device_put(tree, min(sharding.addressable_devices, key=lambda one: one.id))
+
+
+class Batched(BaseEstimator):
     """Fit an estimator to each of many datasets, in one compiled program.
 
-    Data is a (b, n, d) array or a sequence of tables of any lengths. Labels and weights are one
-    vector shared by all, or one for each. Results are stacked for an array and a list otherwise.
-    A dataset that cannot be fitted costs one warning and its own result, which is NaN (or
-    masked, for labels).
+    Data is an array (..., n, d), or a sequence or dict of tables of any sizes. Labels and weights
+    are one vector shared by all, or one for each. Results are stacked for an array, and otherwise
+    a list or dict. Given one table, a method such as `transform` applies every model to it. A
+    dataset that cannot be fitted costs one warning and its own result, which is NaN (or masked, for
+    labels).
 
     Parameters
     ----------
-    estimator : a jdimred estimator
+    estimator : a jdimred estimator, or a ``Pipeline``
+    align : None, "first" or "previous"
+        Give each model's axes the order and signs that best match the first model's, or those of
+        the model before it.
 
     Attributes
     ----------
     failed_ : (f,)
-        The indices of the datasets that could not be fitted.
+        The indices, or keys, of the datasets that could not be fitted.
     errors_ : dict
         The reason for each.
+    keys_ : list
+        Those of a dict of tables.
     classes_ : (K,)
         The classes of all datasets together. One that a dataset lacks has probability 0 there.
 
-    Every fitted attribute of the estimator is here too, with a first axis over the datasets,
-    and ``batch[i]`` is an ordinary fitted estimator.
+    Every fitted attribute of the estimator is here too, with first axes over the datasets, or as a
+    list if their columns or kinds of label differ. ``batch[i]`` is that dataset's own estimator.
 
     Examples
     --------
@@ -266,125 +96,205 @@ class Batched(BatchFit):
     array([0.76, 0.78, 0.78])
     """
 
-    inverse_transform, decision_function = _verb("inverse_transform"), _verb("decision_function")
+    _saved: ClassVar = {"index": "_index", "models": "_models", "errors": "_errors"}
+    _saved |= {"stream": "_stream"}
+    _device: Any = None
+
+    def __init__(self, estimator: Any, align: str | None = None):
+        self.estimator, self.align = estimator, align
+
+    def _template(self) -> Any:
+        if not isinstance(self.estimator, Estimator | Pipeline):
+            raise TypeError(
+                f"Batched needs a jdimred estimator or a Pipeline, got {self.estimator!r}."
+            )
+        inputs.choice("align", self.align, (None, "first", "previous"))
+        if self.align and not any(map(fitting.has_axes, _steps(self.estimator))):
+            raise ValueError(f"align needs an estimator of axes, like PCA, not {self.estimator!r}.")
+        return clone(self.estimator)
+
+    def fit(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Self:
+        """Fit every dataset. Only bad settings, or a batch with no good dataset, raise."""
+        template, members = self._template(), reading.read(xs)
+        by_row = members.index.flat("ys", ys), members.index.flat("sample_weight", sample_weight)
+        self._adopt(fitting.fit(template, members, *by_row, self.align), members)
+        self.__dict__.pop("_stream", None)
+        return self
+
+    @_has("fit_correlation")
+    def fit_correlation(self, matrices: Any, n_samples: Any) -> Self:
+        """Fit each correlation matrix. ``n_samples`` is one number, or one for each."""
+        template, members = self._template(), reading.read(matrices)
+        sizes = np.broadcast_to(np.asarray(n_samples, float), members.index.shape).ravel()
+        weights = list(map(np.full, members.shapes[:, 0], sizes))
+        found = fitting.fit(template._for_matrices(), members, None, weights, self.align)
+        if isinstance(found, Stack):
+            found = replace(found, template=template)
+        else:
+            own = (one and clone(template)._adopt_fit(one) for one in found.estimators)
+            found = fitting.Apart(list(own))
+        self._adopt(found, members)
+        self.__dict__.pop("_stream", None)
+        return self
+
+    def _adopt(self, models: Any, members: Members) -> None:
+        self._index, self._device = members.index, members.device
+        self._errors, self._models = members.errors, models
+        members.index.report(members.errors, "could not be fitted")
+        members.index.report(members.cautions, "need a look")
+
+    @_has("partial_fit")
+    def partial_fit(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Self:
+        """Add one chunk to each dataset. The models are solved for when they are first used.
+
+        All have the same columns. A bad chunk costs a warning, and leaves its dataset as it was.
+        """
+        template = self._template()
+        with _streams.lock_of(self):
+            stream, is_new = vars(self).get("_stream"), not self.__sklearn_is_fitted__()
+            members = reading.read(xs) if is_new else self._members(xs)
+            if stream is None and not is_new:
+                if not isinstance(self._models, Stack):
+                    raise ValueError("partial_fit needs all datasets to have the same columns.")
+                stream = grouped.stream_of_fitted(self._models)
+            index = members.index
+            by_row = index.flat("ys", ys), index.flat("sample_weight", sample_weight)
+            joined = grouped.with_chunks(stream, template, members, *by_row)
+            index.report(members.errors, "had their chunk refused")
+            self.__dict__.pop("_models", None)
+            self._stream, self._index = joined, index
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_models" in vars(self) or "_stream" in vars(self)
+
+    def _fitted(self) -> Any:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError("This Batched is not fitted yet. Call fit first.")
+        with _streams.lock_of(self):
+            if "_models" not in vars(self):
+                template, stream = clone(self.estimator), self._stream
+                groups, members = grouped.solve_streams(template, stream, self._index)
+                widths = np.full(len(members), stream.schema.n_features)
+                stack = Stack.of(template, groups, stream.schema, widths, stream.n_rows)
+                self._adopt(
+                    stack.aligned(self.align == "previous") if self.align else stack, members
+                )
+        return self._models
+
+    def __len__(self) -> int:
+        self._fitted()
+        return self._index.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _member(self, member: int) -> Any:
+        if member in self._errors:
+            label, reason = self._index.label(member), self._errors[member]
+            raise ValueError(f"Dataset {label} could not be fitted: {reason}")
+        found = self._models.member(member)
+        if self._device and isinstance(self._models, Stack):
+            found.model_ = _placed(found.model_, self._device)
+        return found
+
+    def _at(self, members: np.ndarray) -> Any:
+        return [*map(self._at, members)] if members.ndim else self._member(int(members))
+
+    def __getitem__(self, label: Any) -> Any:
+        """The fitted estimator of one dataset, or a list of those along further axes."""
+        self._fitted()
+        return self._at(self._index.members(label))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._fitted()
+        return map(self._at, np.arange(len(self._index)).reshape(self._index.shape))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not name.endswith("_"):
+            raise AttributeError(f"'Batched' object has no attribute {name!r}")
+        models, index = self._fitted(), self._index
+        if name in ("errors_", "failed_"):
+            errors = index.labelled(self._errors)
+            is_named = index.keys is not None
+            labels = np.fromiter(errors, object) if is_named else np.array([*errors], int)
+            return errors if name == "errors_" else labels
+        if (shared := index.keys if name == "keys_" else models.shared(name)) is not None:
+            return shared
+        return index.arranged(_placed(models.attribute(name), self._device))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "_models" in state:
+            state |= {"_models": fitting.on_host(self._models), "_device": None}
+        return state
+
+    def _members(self, xs: Any) -> Members:
+        """New tables for the fitted datasets, in their order. One table serves them all."""
+        index = self._index
+        if len(getattr(xs, "shape", ())) == 2:
+            return reading.read_one(xs, index)
+        if isinstance(xs, Mapping) and index.keys:
+            if xs.keys() != set(index.keys):
+                raise ValueError(f"Got the datasets {list(xs)}, but {index.keys} were fitted.")
+            xs = {key: xs[key] for key in index.keys}
+        members = reading.read(xs)
+        if members.index.shape != index.shape:
+            sizes = (" x ".join(map(str, own.shape)) for own in (members.index, index))
+            raise ValueError("Got {} datasets, but {} were fitted.".format(*sizes))
+        return members
+
+    def _apply(self, verb: str, xs: Any) -> tuple[Any, Members]:
+        models, members = self._fitted(), self._members(xs)
+        members.errors |= self._errors
+        results = models.apply(verb, members)
+        fresh = {at: text for at, text in members.errors.items() if at not in self._errors}
+        members.index.report(fresh, "could not be used in full")
+        return results, members
+
+    transform, inverse_transform = _verb("transform"), _verb("inverse_transform")
+    predict, decision_function = _verb("predict"), _verb("decision_function")
     predict_proba, predict_log_proba = _verb("predict_proba"), _verb("predict_log_proba")
     score_samples, t_squared = _verb("score_samples"), _verb("t_squared")
     residual, impute = _verb("residual"), _verb("impute")
 
-    def _members_for(self, xs: Any, inverse: bool) -> Members:
-        members = reading.read_tables(xs)
-        self._require_count(members, len(self))
-        if inverse:
-            members.require(self._widths.max() if members.stacked else self._widths, None)
-        else:
-            members.require(self._n_columns, self._schema.names)
-        return members
-
-    def _apply(self, method: str, xs: Any) -> tuple[Any, Members]:
-        """A core function's result for each member: one stack, or a list."""
-        self._require_fit()
-        inverse, names = method == "inverse_transform", self._schema.names
-        members = self._members_for(xs, inverse)
-        n_rows, parts = members.shapes[:, 0], []
-        function, advice = (
-            getattr(self._template._method.core, method),
-            self._template._missing_advice,
-        )
-        for models, served, places in self._groups:
-            width = self._template._input_width(models, inverse) or self._schema.n_features
-            usable = np.isin(served, members.usable) if members.errors else served >= 0
-            sizes = n_rows[served]
-            if not isinstance(members.xs, jax.Array):
-                steps = grouped.STACKED_STEPS if members.stacked else 1
-                distinct, which = np.unique(np.maximum(sizes, 8), return_inverse=True)
-                sizes = np.array([placement.round_up(int(size), steps) for size in distinct])[which]
-            for size in np.unique(sizes[usable]).tolist():
-                chosen = usable & (sizes == size)
-                group = Group(models, served[chosen], places[chosen])
-                values = batches.apply(function, group, members.xs, (size, width), inverse)
-                if method == "transform":
-                    values = placement.resized(values, 2, int(self._widths.max()))
-                if members.stacked:
-                    values = placement.resized(values, 1, int(n_rows[0]))
-                parts.append((served[chosen], values))
-        if not parts:
-            index = int(self._groups[0].members[0])
-            raise ValueError(f"No dataset could be used. Dataset {index}: {members.errors[index]}")
-
-        for served, values in parts:
-            if messages.looks_wrong(values):
-                for index, result in zip(served.tolist(), placement.to_numpy(values), strict=True):
-                    result = result[: n_rows[index]]
-                    x = Batch(members.xs)[index].x if messages.looks_wrong(result) else None
-                    if x is not None and (
-                        reason := messages.unusable_rows(x, result, names, advice)
-                    ):
-                        members.errors[index] = str(reason)
-        fresh = {i: text for i, text in members.errors.items() if i not in self.errors_}
-        messages.report(fresh, len(self), "could not be used in full")
-        if members.stacked:
-            return self._joined(parts, members.device), members
-        like = parts[0][1]
-        filler = _FILLERS[like.dtype.kind]
-        results = [np.full((size, *like.shape[2:]), filler, like.dtype) for size in n_rows]
-        for served, values in parts:
-            for index, result in zip(served.tolist(), values, strict=True):
-                result = result[: n_rows[index]]
-                width = self._widths[index]
-                results[index] = result[:, :width] if method == "transform" else result
-        return self._placed(results, members.device) if members.device else results, members
-
-    def transform(self, xs: Any) -> Any:
-        """Project each dataset with its own model."""
-        return self._apply("transform", xs)[0]
-
+    @_has("fit_transform")
     def fit_transform(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Any:
         xs = list(xs) if isinstance(xs, Iterator) else xs
         return self.fit(xs, ys, sample_weight).transform(xs)
 
-    def _labels(self, codes: Any) -> Any:
-        labels = decode(codes, self.classes_)
-        missing = placement.to_numpy(codes) < 0
-        return np.ma.MaskedArray(np.asarray(labels), missing) if missing.any() else labels
-
-    @_computes("predict")
-    def predict(self, xs: Any) -> Any:
-        """Each dataset's predictions. Labels are masked where there is none."""
-        codes, members = self._apply("predict", xs)
-        if self._schema.classes is None:
-            return codes
-        return self._labels(codes) if members.stacked else [self._labels(part) for part in codes]
-
-    @_computes("score", "predict", "score_samples")
-    def score(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> np.ndarray:
+    @_has("score", "predict", "score_samples")
+    def score(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Any:
         """Each dataset's accuracy, R² or mean log likelihood, and NaN for one that failed."""
-        kind = self.estimator._method.target
-        rows, members = self._apply("score_samples" if kind == "none" else "predict", xs)
-        known = set(members.errors) | set(self.errors_)
-        weights = reading.read_weights(members, sample_weight)
-        labels = None if kind == "none" else reading.read_labels(members, ys, weights, kind)
-        fresh = {i: text for i, text in members.errors.items() if i not in known}
-        messages.report(fresh, len(self), "could not be scored")
-        rows = placement.to_numpy(rows) if members.stacked else rows
-        scores = np.full(len(self), np.nan)
-        for index in np.setdiff1d(members.usable, self.failed_):
-            values = np.asarray(rows[index])
-            own = np.ones(len(values)) if weights is None else weights[index]
-            if labels is not None and kind == "numbers":
-                scores[index] = r2_score(labels[index], values, sample_weight=own)
+        predicts = hasattr(self, "predict")
+        kind = "classes" if is_classifier(self.estimator) else "numbers" if predicts else "none"
+        rows, members = self._apply("predict" if predicts else "score_samples", xs)
+        index, known = members.index, set(members.errors)
+        weights = reading.read_weights(members, index.flat("sample_weight", sample_weight))
+        labels = reading.read_labels(members, index.flat("ys", ys), weights, kind)
+        fresh = {at: text for at, text in members.errors.items() if at not in known}
+        index.report(fresh, "could not be scored")
+        rows = placement.to_numpy(rows) if hasattr(rows, "shape") else rows
+        scores = np.full(len(index), np.nan)
+        for at in members.usable:
+            values = np.asarray(rows[at])
+            own = np.ones(len(values)) if weights is None else weights[at]
+            if kind == "numbers":
+                scores[at] = r2_score(labels[at], values, sample_weight=own)
                 continue
-            values = values if labels is None else self.classes_[values] == labels[index]
+            values = values == labels[at] if predicts else values
             # A row with no cells has no likelihood.
             if (own := own * ~np.isnan(values)).any():
-                scores[index] = np.average(np.where(own, values, 0), weights=own)
-        return scores
+                scores[at] = np.average(np.where(own, values, 0), weights=own)
+        return index.arranged(scores, by_key=True)
 
     @_has("get_support")
     def get_support(self) -> Any:
-        """Which columns each dataset keeps, (b, d)."""
+        """Which columns each dataset keeps, (..., d)."""
         return self.support_
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns of a stacked `transform`."""
-        self._require_fit()
-        return self[int(self._widths.argmax())].get_feature_names_out(input_features)
+        widths = np.array(getattr(self._fitted(), "n_outputs", np.ones(len(self._index))))
+        widths[list(self._errors)] = -1
+        return self._member(int(widths.argmax())).get_feature_names_out(input_features)

@@ -14,14 +14,13 @@ from jdimred._runtime.executor import Dataset, Group
 from jdimred._runtime.method import Job
 from jdimred.estimators import _streams
 from jdimred.estimators._base import Estimator, Schema
-from jdimred.estimators._streams import Stream, Streaming, Summariser
-from jdimred.estimators.batched.members import Members, count_present, read_batch
+from jdimred.estimators._streams import Stream, Summariser
+from jdimred.estimators.batched import members as reading
+from jdimred.estimators.batched.index import Index
+from jdimred.estimators.batched.members import Members, count_present
 
 # A stack compiles for one shape only, so it can afford buckets that pad less.
 STACKED_STEPS = 8
-
-Reasons = dict[int, str]
-Fits = tuple[list[Group], Reasons]
 
 
 def _group_of(results: list[Any], members: np.ndarray) -> Group:
@@ -47,10 +46,10 @@ def _plan(template: Estimator, members: Members, schema: Schema) -> list[tuple[J
 
 
 def _reviewed(
-    template: Estimator, groups: list[Group], data: Any, names: Any, errors: Reasons
-) -> Fits:
-    """The groups without the members that failed, which go to ``errors``, and any cautions."""
-    usable, cautions = [], Reasons()
+    template: Estimator, groups: list[Group], data: Any, names: Any, members: Members
+) -> list[Group]:
+    """The groups without the members that failed. Reasons and cautions go to ``members``."""
+    usable, errors, cautions = [], members.errors, members.cautions
     for models, served, places in groups:
         statuses = np.asarray(models.status)[places]
         for status in set(statuses.tolist()) - {0}:
@@ -66,12 +65,12 @@ def _reviewed(
         if (kept := statuses & FATAL == 0).any():
             usable.append(Group(models, served[kept], places[kept]))
     if not usable:
-        raise ValueError(f"No dataset could be fitted. Dataset 0: {errors[0]}")
-    return usable, cautions
+        raise members.nothing_usable("fitted")
+    return usable
 
 
-def fit_groups(template: Estimator, members: Members, batch: Batch, schema: Schema) -> Fits:
-    """Fit the usable members. Returns their groups, and what some of them should know."""
+def fit_groups(template: Estimator, members: Members, batch: Batch, schema: Schema) -> list[Group]:
+    """Fit the usable members."""
     if np.any(members.shapes[:, 0] == members.shapes[:, 1]):
         members.attempt(lambda index: template._check_table(batch[index].x))
     groups: list[Group] = []
@@ -83,7 +82,7 @@ def fit_groups(template: Estimator, members: Members, batch: Batch, schema: Sche
         for job, served in _plan(template, members, schema):
             job.require_memory()
             groups += executor.settle(job, served, lambda job, at: batches.fit(job, batch, at))
-    return _reviewed(template, groups, batch.__getitem__, schema.names, members.errors)
+    return _reviewed(template, groups, batch.__getitem__, schema.names, members)
 
 
 def _stacked(groups: list[Group], size: int) -> Any:
@@ -99,33 +98,37 @@ def _stacked(groups: list[Group], size: int) -> Any:
     return replace(summary, unit=np.where(summary.unit > 0, summary.unit, 1))
 
 
-def stream_of_chunks(
-    template: Any, members: Members, ys: Any, weights: Any, columns: Any
+def with_chunks(
+    stream: Stream | None, template: Any, members: Members, ys: Any, sample_weight: Any
 ) -> Stream:
-    """The stream of one chunk for each member. A bad chunk adds nothing, but an error."""
+    """The stream after one more chunk for each member. A bad chunk adds nothing, but an error."""
+    known = stream and (stream.schema.n_features, stream.schema.names)
+    members.require(*known or members.common_columns())
     reader = Summariser(template._method, precise=True)
-    batch, schema = read_batch(members, ys, weights, reader, columns)
-    groups = fit_groups(reader, members, batch, schema)[0]
-    return Stream(_stacked(groups, len(members)), count_present(members, batch), schema)
+    weights = reading.read_weights(members, sample_weight)
+    labels = reading.read_labels(members, ys, weights, reader._target_kind(ys))
+    batch, schema = reading.encoded(members, labels, weights, reader, ys)
+    summary = _stacked(fit_groups(reader, members, batch, schema), len(members))
+    return _streams.joined(stream, Stream(summary, count_present(members, batch), schema))
 
 
-def stream_of_fitted(fitted: dict[int, Streaming], size: int) -> Stream:
-    """The stream that continues these members' fits."""
-    streams: list[Any] = [estimator._stream_so_far() for estimator in fitted.values()]
-    served, n_rows = np.array(list(fitted)), np.zeros(size, np.int64)
+def stream_of_fitted(stack: Any) -> Stream:
+    """The stream that continues the fits of a `Stack`."""
+    served, size = np.concatenate([group.members for group in stack.groups]), len(stack.n_outputs)
+    streams = [stack.member(index, own_classes=False)._stream_so_far() for index in served]
+    n_rows = np.zeros(size, np.int64)
     n_rows[served] = [stream.n_rows for stream in streams]
     summary = _stacked([_group_of([stream.summary for stream in streams], served)], size)
     return Stream(summary, n_rows, streams[0].schema)
 
 
-def solve_streams(template: Estimator, stream: Stream) -> tuple[list[Group], Reasons, Reasons]:
-    """The models, what some members should know, and why those without a model failed."""
-    schema, shapes = stream.schema, np.zeros((len(stream.n_rows), 2), int)
-    members = Members([], shapes, [], {}, None)
+def solve_streams(template: Estimator, stream: Stream, index: Index) -> tuple[list[Group], Members]:
+    """The models, and the members with their problems."""
+    schema, members = stream.schema, Members(index, [], np.zeros((len(index), 2), int))
     members.attempt(lambda at: template._check_size(int(stream.n_rows[at]), schema.n_features))
     groups = _streams.solve(template, stream, members.usable) if members.usable.size else []
 
     def data(index: int) -> Dataset:
         return _streams.stand_in(batches.take(stream.summary, index), schema.dtype)
 
-    return *_reviewed(template, groups, data, schema.names, members.errors), members.errors
+    return _reviewed(template, groups, data, schema.names, members), members

@@ -44,6 +44,31 @@ def _to_2(node: Any, arrays: Arrays) -> None:
             node["fields"] = {_FIELDS_2.get(key, key): value for key, value in fields.items()}
 
 
+def _batch_to_3(node: dict[str, Any], arrays: Arrays) -> None:
+    """A batch held the parts of its one stack itself, and its errors as an attribute."""
+    state, attributes = node["state"], node["attributes"]
+    node["settings"]["align"] = None
+    attributes.pop("failed_", None)
+    sizes = state.get("n_outputs") or state.get("stream", {}).get("fields", {}).get("n_rows")
+    if sizes:
+        shape = {"tuple": [len(arrays[sizes["array"]])]}
+        state["index"] = {"record": "Index", "fields": {"shape": shape, "keys": None}}
+    names = ("template", "groups", "schema", "n_inputs", "n_outputs")
+    fields = {name: state.pop(name) for name in names if name in state}
+    # A stream that has gone on since it was last solved has no errors, and its models are stale.
+    if "errors_" in attributes:
+        state["models"] = {"record": "Stack", "fields": fields}
+        state["errors"] = attributes.pop("errors_")
+
+
+def _to_3(node: Any, arrays: Arrays) -> None:
+    for part in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        _to_3(part, arrays)
+    match node:
+        case {"estimator": "Batched", "settings": dict(), "state": dict()}:
+            _batch_to_3(node, arrays)
+
+
 #: Entry i rewrites a manifest of version i + 1 as one of version i + 2, and may add arrays.
 #: Any change to what is stored, such as a renamed or added field, needs one.
-UPGRADES: list[Callable[[dict[str, Any], Arrays], None]] = [_to_2]
+UPGRADES: list[Callable[[dict[str, Any], Arrays], None]] = [_to_2, _to_3]

@@ -18,10 +18,26 @@ from jdimred._runtime.executor import Group
 from jdimred.core._embedding.field import Field
 from jdimred.estimators._base import ESTIMATORS, Schema
 from jdimred.estimators._streams import Stream
+from jdimred.estimators.batched.fitting import Apart, Chain
+from jdimred.estimators.batched.index import Index
+from jdimred.estimators.batched.stack import Stack
 from jdimred.experiments._limits import ControlLimits
 from jdimred.io.preparation import Levels, Numbers, Preparation
 
-_RECORDS = (ControlLimits, Field, Group, Levels, Numbers, Preparation, Schema, Stream)
+_RECORDS = (
+    Apart,
+    Chain,
+    Index,
+    Stack,
+    ControlLimits,
+    Field,
+    Group,
+    Levels,
+    Numbers,
+    Preparation,
+    Schema,
+    Stream,
+)
 
 
 def estimators() -> dict[str, Any]:
