@@ -1,9 +1,9 @@
 """Every case."""
 
-from benchmarks import cases, components, decoding, embedding, experiments, selection
+from benchmarks import cases, components, decoding, embedding, experiments, selection, supervised
 
 CASES = [
     case
-    for module in (cases, components, decoding, embedding, experiments, selection)
+    for module in (cases, components, decoding, embedding, experiments, selection, supervised)
     for case in module.CASES
 ]

@@ -1,6 +1,12 @@
 from . import core as core, io as io, plot as plot
 from ._numerics.tuning import tuning as tuning
 from .estimators.batched.estimator import Batched as Batched
+from .estimators.cross_decomposition import (
+    CCA as CCA,
+    PLSDA as PLSDA,
+    PLSRegression as PLSRegression,
+    cka as cka,
+)
 from .estimators.diagnostics import (
     bartlett_sphericity as bartlett_sphericity,
     kmo as kmo,
@@ -12,10 +18,15 @@ from .estimators.discriminant import (
     LDA as LDA,
     GeneralizedDiscriminantAnalysis as GeneralizedDiscriminantAnalysis,
     LinearDiscriminantAnalysis as LinearDiscriminantAnalysis,
+    SparseLDA as SparseLDA,
 )
 from .estimators.factor import FactorAnalysis as FactorAnalysis
 from .estimators.kernels import KernelPCA as KernelPCA
 from .estimators.maps import TSNE as TSNE, UMAP as UMAP
+from .estimators.quadratic import (
+    QDA as QDA,
+    QuadraticDiscriminantAnalysis as QuadraticDiscriminantAnalysis,
+)
 from .estimators.quality import (
     neighbor_recall as neighbor_recall,
     trustworthiness as trustworthiness,

@@ -36,6 +36,7 @@ gc.set_threshold(100_000, 50, 100)
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help="run another platform's programs, such as a gpu's")
+    parser.addoption("--all", action="store_true", help="also run the tests marked exhaustive")
     parser.addoption("--poison", action="store_true", help="fill fresh memory with NaN")
 
 
@@ -47,6 +48,11 @@ def pytest_configure(config):
         folder = TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["JDIMRED_CACHE"] = folder.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 @pytest.fixture

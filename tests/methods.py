@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from jdimred._runtime import programs
-from jdimred.core import factor, gda, kernel_pca, lda, pca, scaler, svd
+from jdimred.core import cca, factor, gda, kernel_pca, lda, pca, pls, scaler, svd
 from jdimred.estimators._base import ESTIMATORS, Schema
 from tests.helpers import examples_of
 
@@ -52,6 +52,8 @@ METHODS = {
     "factor": Method(factor, _FACTORS | {"rotation": "oblimin"}, {"tol": 1e-10}, (60, 12)),
     "factor-wide": Method(factor, _FACTORS | {"method": "minres"}, {"tol": 1e-9}, (20, 130)),
     "factor-gaps": Method(factor, _FACTORS | {"pairwise": True}, {"tol": 1e-10}, (60, 12)),
+    "pls": Method(pls, {"n_targets": 1}),
+    "cca": Method(cca, {"n_targets": 1}, {"shrinkage": 0.1}),
 }
 
 

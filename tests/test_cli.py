@@ -137,6 +137,24 @@ def test_apply_takes_a_model_from_python():
     assert "has not been fitted" in run("apply empty.npz iris", status=1)
 
 
+def test_pls_and_cca_take_several_targets():
+    path, targets = data_file("savings.csv"), "--target sr --target dpi --target ddpi"
+    assert re.search(r"CV1 +0.8248", run(f"cca {targets}", path))
+    assert "chosen by cross-validation: 1" in run(f"pls {targets} --cv 10", path)
+    run(f"pls {targets} -k 2 --out out --no-figures", path)
+    run("apply out --out again", path)
+    for folder in ("out", "again"):
+        found = pd.read_csv(f"{folder}/scores.csv").filter(like="predicted")
+        assert list(found) == ["predicted sr", "predicted dpi", "predicted ddpi"]
+        close(found, values(reference("savings", "plsr")["fitted"]), 1e-6)
+
+
+@pytest.mark.parametrize("line", ["qda", "plsda -k 4", "slda -k 4"])
+def test_further_classifiers(line):
+    assert "Training accuracy: 98.0%" in run(f"{line} iris --out out --no-figures")
+    assert "Accuracy: 98.0%" in run("apply out iris")
+
+
 def test_svd_gives_the_singular_values():
     run("svd iris -k 2 --out out --no-figures")
     found = [axis["singular_value"] for axis in summary()["axes"]]

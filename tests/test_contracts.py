@@ -59,8 +59,7 @@ class TestInFloat64:
         assert method.fit(*data, np.full(len(data[0]), float(weight))).status & flag
 
     def test_a_new_real_setting_compiles_nothing(self, method, data, compilations):
-        # Only the scaler has no real setting. Its weights have to stand for one.
-        assert method.real or method.module is scaler
+        # Where there is no real setting, the weights stand for one.
         weights = np.ones(len(data[0]))
         method.fit(*data, weights)
         compilations.clear()

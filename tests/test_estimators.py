@@ -15,6 +15,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
+import jdimred
 from jdimred import GDA, LDA, PCA, FactorAnalysis, KernelPCA, StandardScaler, TruncatedSVD
 from jdimred._numerics.tuning import Tuning, current
 from jdimred._runtime import programs
@@ -49,6 +50,13 @@ def named(x):
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learn_checks(estimator):
     check_estimator(estimator)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["PLSRegression", "PLSDA", "CCA", "QDA", "SparseLDA"])
+def test_scikit_learn_checks_of_the_supervised_family(name):
+    check_estimator(getattr(jdimred, name)(*[1] * (name == "CCA")))
 
 
 @pytest.mark.parametrize(

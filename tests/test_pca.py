@@ -1,9 +1,11 @@
+import jax
 import numpy as np
 import pytest
 from sklearn import decomposition
 
 from jdimred import PCA
 from jdimred._numerics import krylov
+from jdimred.core import pca
 from tests.helpers import close, labelled, signed_like, with_spectrum
 
 SOLVERS = ["covariance_eigh", "gram", "krylov", "full"]
@@ -141,3 +143,40 @@ def test_a_component_can_be_flipped_by_hand(rng):
     before = model.transform(x)
     model.components_ = -model.components_
     close(model.transform(x), -before)
+
+
+@pytest.mark.parametrize("n_rows", [60, 30_000])
+def test_column_weights_scale_variances_and_zero_leaves_a_column_out(n_rows, rng):
+    x, weight = labelled(rng, n_rows)[0], np.array([4, 0, 1, 0.25, 2])
+    x[:, 1], kept = np.nan, weight > 0
+    found, plain = PCA(2, column_weight=weight).fit(x), x[:, kept] * weight[kept] ** 0.5
+    expected = PCA(2).fit(plain)
+    close(found.transform(x), expected.transform(plain))
+    close(found.noise_variance_, expected.noise_variance_)
+    close(found.residual_contributions(x[:9])[:, kept], expected.residual_contributions(plain[:9]))
+
+
+def test_contributions_add_up_and_name_the_culprit(rng):
+    x = rng.standard_normal((60, 1)) + 0.1 * rng.standard_normal((60, 5))
+    model, new = PCA(1).fit(x), x[:9] + 3 * np.eye(5)[2]
+    close(model.t_squared_contributions(new).sum(axis=1), model.t_squared(new))
+    close(model.residual_contributions(new).sum(axis=1), model.residual(new))
+    assert (model.residual_contributions(new).argmax(axis=1) == 2).all()
+
+
+@pytest.mark.parametrize("count", [4, 3])
+def test_zca_is_the_inverse_root_with_a_derivative_at_ties(count, rng, x64):
+    x = with_spectrum(rng, 60, 4, [2, 2, 2, 1])[0]
+
+    def by_hand(x):
+        variances, axes = (own[..., -count:] for own in np.linalg.eigh(np.cov(x.T)))
+        return (x - x.mean(0)) @ axes * variances**-0.5 @ axes.T
+
+    model, step = PCA(count, whiten="zca").fit(x), 1e-6 * rng.standard_normal(x.shape)
+    close(model.transform(x), by_hand(x))
+    close(model.transform(model.inverse_transform(by_hand(x))), by_hand(x))
+
+    def whitened(x):
+        return pca.transform(pca.fit(x, n_components=count, whiten="zca"), x)
+
+    close(jax.jvp(whitened, (x,), (step,))[1], (by_hand(x + step) - by_hand(x - step)) / 2, 1e-6)

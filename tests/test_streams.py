@@ -1,5 +1,6 @@
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +8,7 @@ from sklearn.base import clone
 
 from jdimred import GDA, LDA, PCA, Batched, FactorAnalysis, KernelPCA, StandardScaler
 from jdimred._runtime import method
+from jdimred.core import moments
 from jdimred.estimators import _streams
 from tests.helpers import close, labelled
 
@@ -168,3 +170,16 @@ def test_a_refit_that_does_not_fit_in_memory_is_said(monkeypatch, rng):
     monkeypatch.setattr(method, "capacity", lambda: 600)
     with pytest.warns(UserWarning, match="does not fit in memory"):
         PCA().fit(x)
+
+
+def test_moments_in_a_training_loop_fade_and_skip_a_bad_batch(rng):
+    xs = rng.standard_normal((5, 12, 3)).astype(np.float32) + 100
+    xs[2, 0, 0] = np.inf
+
+    def step(carried, x):
+        return moments.update(carried, x, decay=0.5, skip_non_finite=True), None
+
+    found = jax.lax.scan(step, moments.empty(3), xs)[0]
+    x, weights = np.vstack(xs[[0, 1, 3, 4]]), np.repeat([0.125, 0.25, 0.5, 1], 12)
+    assert found.status == 0
+    close(found.scatter / found.counts, np.cov(x.T, aweights=weights, ddof=0), 1e-5)

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics.tuning import current
 
-# For a tile this narrow and tall, a transposed copy costs more than it saves in the product.
-_NARROW, _TALL = 128, 4096
+# For a tile this narrow, a transposed copy costs more than it saves in the product.
+_NARROW = 128
 
 
 def eps(dtype: DTypeLike) -> float:
@@ -131,7 +131,7 @@ def scatter_blocks(z: Array, weights: Array) -> list[list[Array]]:
 
 def _weighted_blocks(z: Array, weights: Array) -> list[list[Array]]:
     strips = [materialize(z[:, span]) for span in _strips(z.shape[1])]
-    if current().materializes and z.shape[1] <= _NARROW and z.shape[0] >= _TALL:
+    if current().materializes and z.shape[1] <= _NARROW:
         left = materialize(strips[0] * weights[:, None])
         return [[jnp.tensordot(left, strips[0], (0, 0), precision=lax.Precision.HIGHEST)]]
     weighted = [materialize((strip * weights[:, None]).T) for strip in strips]

@@ -1,5 +1,6 @@
 """Weighted class counts, class means and one pooled centred scatter, and how they combine."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ class Moments:
         means accurate far from the origin.
     unit : (d,)
         A power of two that scales with each column's spread, so that squares stay in range.
-    scaled_scatter : (d, d), or (d,) for the diagonal alone
+    scaled_scatter : (d, d); (d,) for the diagonal alone; (K, d, d) for each class's own
         ``sum_i w_i z_i z_i'`` with ``z_i = (x_i - mean of its class) / unit``.
     status : int
     data_eps : float
@@ -62,16 +63,21 @@ class Moments:
         return self.scaled_scatter.ndim == self.unit.ndim
 
     @property
+    def is_by_class(self) -> bool:
+        return self.scaled_scatter.ndim == self.unit.ndim + 2
+
+    @property
     def scatter(self) -> Array:
         """The pooled within-class scatter in the data's units."""
         return _rescaled(self, self.unit)
 
     @property
     def scaled_squares(self) -> Array:
-        """The diagonal of ``scaled_scatter``."""
+        """The diagonal of the pooled ``scaled_scatter``."""
         if self.is_diagonal:
             return self.scaled_scatter
-        return jnp.diagonal(self.scaled_scatter, axis1=-2, axis2=-1)
+        squares = jnp.diagonal(self.scaled_scatter, axis1=-2, axis2=-1)
+        return jnp.sum(squares, axis=-2) if self.is_by_class else squares
 
     def std(self, divisor: ArrayLike) -> Array:
         """Each column's within-class standard deviation, for this divisor."""
@@ -133,8 +139,10 @@ def class_counts(weights: Array, labels: Array, n_classes: int) -> tuple[Array, 
 
 
 def first_order_term(pivots: Array, tile: Tile) -> tuple[Array, Array]:
+    # Constant weights would cost a batch a transposed copy.
+    present = tile._replace(weights=(tile.weights != 0).astype(tile.weights.dtype))
     offsets = jnp.where(tile.weights[:, None] != 0, tile.x - _of_class(pivots, tile.labels), 0)
-    size = _class_sums(jnp.abs(offsets), tile._replace(weights=jnp.ones_like(tile.weights)), 1)[0]
+    size = _class_sums(jnp.abs(offsets), present, 1)[0]
     return _class_sums(offsets, tile, pivots.shape[0]), size
 
 
@@ -166,6 +174,18 @@ def full_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, list[list
     members = (tile.labels[:, None] == jnp.arange(n_classes)) | (n_classes == 1)
     whole = arithmetic.assemble(arithmetic.scatter_blocks(jnp.hstack([z, members]), tile.weights))
     return whole[width:, :width], [[whole[:width, :width]]]
+
+
+def class_term(moments: Moments, tile: Tile) -> Array:
+    """One tile's share of each class's scatter about its mean."""
+    drift = _of_class(moments.mean_residuals / moments.unit, tile.labels)
+    z = deviations(moments.means, moments.unit, tile) - drift
+
+    def of_class(code: Array) -> Array:
+        weights = tile.weights * (tile.labels == code)
+        return arithmetic.assemble(arithmetic.scatter_blocks(z, weights))
+
+    return lax.map(of_class, jnp.arange(len(moments.counts)))
 
 
 def diagonal_term(centres: Array, unit: Array, tile: Tile) -> tuple[Array, Array]:
@@ -210,7 +230,10 @@ def _combined(parts: list[Moments], differences: Array, weights: Array) -> tuple
     unit = power_of_two(size)
     z = differences / unit
     weighted = z * weights[:, None]
-    scatter = jnp.sum(weighted * z, axis=0) if parts[0].is_diagonal else matmul(weighted.T, z)
+    if parts[0].is_by_class:
+        scatter = weighted[:, :, None] * z[:, None]
+    else:
+        scatter = jnp.sum(weighted * z, axis=0) if parts[0].is_diagonal else matmul(weighted.T, z)
     for part in parts:
         scatter = scatter + _rescaled(part, part.unit / unit)
     return unit, scatter
@@ -223,9 +246,9 @@ def merge(a: Moments, b: Moments) -> Moments:
     ``S = S_a + S_b + sum_k (n_ak n_bk / n_k) g_k g_k'``, where ``g_k`` is the gap between the
     two means of class k (Chan, Golub and LeVeque, 1983). Nothing is ever subtracted.
     """
-    if a.means.shape != b.means.shape or a.is_diagonal != b.is_diagonal:
+    if a.means.shape != b.means.shape or a.scaled_scatter.shape != b.scaled_scatter.shape:
         raise ValueError(
-            "Moments to merge must have the same classes, columns and `diagonal` setting; "
+            "Moments to merge must have the same classes, columns and kind of scatter; "
             f"the means have shapes {a.means.shape} and {b.means.shape}."
         )
     counts = a.counts + b.counts
@@ -257,6 +280,8 @@ def centred_means(moments: Moments, shares: Array) -> tuple[Array, Array, Array]
 
 def pool(moments: Moments) -> Moments:
     """The moments of the same rows as one class, whose scatter is the total scatter."""
+    if moments.is_by_class:
+        moments = replace(moments, scaled_scatter=jnp.sum(moments.scaled_scatter, axis=0))
     if moments.counts.shape[0] == 1:
         return moments
     total = jnp.sum(moments.counts, keepdims=True)

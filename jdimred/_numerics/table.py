@@ -28,6 +28,7 @@ from jdimred._numerics.moments import (
     blank,
     centres_and_unit,
     class_counts,
+    class_term,
     deviations,
     diagonal_term,
     first_order_term,
@@ -155,6 +156,18 @@ class Table(abc.ABC):
         sums = self.sums_about(centres, unit, diagonal)
         return from_sums(counts, centres, unit, sums, status, self.data_eps)
 
+    def class_scatters(self, moments: Moments) -> Any:
+        """Each class's scatter (K, d, d) about the means of ``moments``, in their units."""
+        return self.sum(Partial(class_term, moments))
+
+    def moments_by_class(self, n_classes: int) -> Moments:
+        found = self.moments(n_classes, diagonal=True)
+        return replace(found, scaled_scatter=self.class_scatters(found))
+
+    def without_columns(self, unwanted: ArrayLike) -> Self:
+        """The table with no NaN or infinity in the columns of this mask."""
+        return self
+
     def with_target(self) -> Self:
         """The table with its numeric target as its last columns, and one class."""
         raise NotImplementedError
@@ -245,8 +258,11 @@ class ArrayTable(Table):
         return vector
 
     def with_target(self) -> Self:
-        y = self._own(self.labels).reshape(len(self.x), -1).astype(working_dtype(self.x.dtype))
+        y = self._own(self.labels).reshape(len(self.x), -1).astype(self.dtype)
         return replace(self, x=jnp.hstack([self.x, y]), labels=constant(self.n_rows, 0, jnp.int32))
+
+    def without_columns(self, unwanted: ArrayLike) -> Self:
+        return replace(self, x=jnp.where(unwanted, 0, self.x))
 
     def differentiable(self, frame: Frame, pairs: Eigenpairs) -> Eigenpairs:
         return eigen.differentiable(Partial(_scatter_times, self, frame), pairs)

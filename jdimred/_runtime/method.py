@@ -51,10 +51,13 @@ class Padding(NamedTuple):
 
 
 class ClosedForms(NamedTuple):
-    """Functions like `jdimred.core.folds.lda_leave_one_out` and `lda_relabelled`."""
+    """Functions like `jdimred.core.folds.lda_leave_one_out` and `lda_relabelled`.
+
+    If models are nested, the first gives the outputs of every count of components.
+    """
 
     leave_one_out: Any
-    relabelled: Any
+    relabelled: Any = None
 
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -110,8 +113,10 @@ class Method:
     target : {"none", "classes", "numbers", "either"}
         "numbers" is a table of them, whose columns follow the others in the moments.
         "either" is classes or one column of numbers.
-    statistic : None, "moments" or "columns"
-        What ``fit_moments`` reads: the scatter, or each column's own moments.
+    statistic : None, "moments", "class moments" or "columns"
+        What ``fit_moments`` reads: the scatter, each class's own, or each column's moments.
+    needs_rows : callable
+        ``needs_rows(settings)`` says that the statistic is not enough, as with missing values.
     reads_sparse : bool
     sparse_settings : callable
         ``sparse_settings(job)`` gives those that differ for a sparse table.
@@ -152,6 +157,7 @@ class Method:
     target: str = "none"
     statistic: str | None = None
     reads_sparse: bool = False
+    needs_rows: Callable[[Settings], Any] = lambda own: own.get("pairwise") or own.get("missing")
     sparse_settings: Callable[["Job"], Settings] = lambda job: {}
     retry: Callable[["Job", int], Settings | None] = in_float64
     memory_needed: Callable[["Job"], Need] = lambda job: Need()
@@ -177,8 +183,7 @@ class Method:
         return self.core.fit_moments(summary, **{k: v for k, v in settings.items() if k in names})
 
     def reads_moments(self, settings: Settings) -> bool:
-        """Whether moments are enough. With missing values they are not."""
-        return bool(self.statistic) and not (settings.get("pairwise") or settings.get("missing"))
+        return bool(self.statistic) and not self.needs_rows(settings)
 
     def as_linear(self, model: Any, verb: str, x: Any) -> LinearMap | None:
         if getattr(model, "allows_missing", False):

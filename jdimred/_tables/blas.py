@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jdimred._numerics.models import Status
+from jdimred._numerics.moments import Moments
 from jdimred._numerics.table import Centred, Frame
 from jdimred._tables import blocks, placement
 from jdimred._tables.host import HostTable
@@ -106,6 +107,29 @@ class BlasTable(HostTable):
                 squares *= inverse if diagonal else inverse[:, None]
         squares = self.widened(squares, squares.ndim)
         return self.widened(totals), squares if diagonal else [[squares]]
+
+    def class_scatters(self, moments: Moments) -> np.ndarray:
+        found = placement.to_host(moments)
+
+        def scatter(code: int, rows: np.ndarray) -> np.ndarray:
+            def square(at: np.ndarray, _: slice) -> tuple[np.ndarray]:
+                z = np.subtract(self.x[at[:, 0]], found.means[code], dtype=self.dtype)
+                z -= found.mean_residuals[code]
+                z /= found.unit
+                if not self.is_plain:
+                    z *= np.sqrt(self.host_weights[at])
+                return (np.dot(z.T, z),)
+
+            # Blocks are cut as if these were the rows themselves.
+            numbers = np.broadcast_to(rows[:, None].astype(np.int32), (len(rows), self.n_features))
+            return blocks.over(numbers, lambda at, span: square(at[:, :1], span), self.n_features)[
+                0
+            ]
+
+        present = np.flatnonzero(self.host_weights[: len(self.x)])
+        present = present[np.argsort(self.host_labels[present], kind="stable")]
+        ends = np.searchsorted(self.host_labels[present], range(1, len(found.counts)))
+        return np.stack([scatter(*own) for own in enumerate(np.split(present, ends))])
 
     def centred(self, frame: Frame) -> Centred:
         return _Centred(self, frame)

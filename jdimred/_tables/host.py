@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, reduce
+from types import SimpleNamespace
 from typing import Any, Self
 
 import jax
@@ -48,6 +49,23 @@ class Window:
             return jnp.reshape(self.cells, (n_features, -1))[:, :n_rows].T
         run = sliced(self.cells, self.lead, n_rows * n_features)
         return run.reshape(self.shape)
+
+
+class _SideBySide:
+    """Two tables as one, whose rows are joined only as they are read."""
+
+    flags = SimpleNamespace(c_contiguous=False)
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, dtype: np.dtype):
+        self.parts, self.dtype, self.shape = (x, y), dtype, (len(x), x.shape[1] + y.shape[1])
+        self.size, self.itemsize = x.size + y.size, dtype.itemsize
+        self.nbytes, self.strides = self.size * self.itemsize, (self.shape[1], 1)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return np.hstack([part[rows] for part in self.parts], dtype=self.dtype)
 
 
 def _starts(n_rows: int, size: int) -> list[int]:
@@ -206,8 +224,15 @@ class HostTable(Table):
 
     def with_target(self) -> Self:
         y = self.host_labels[: len(self.x)].reshape(len(self.x), -1)
-        joined = np.hstack([self.x, y], dtype=np.promote_types(storage_dtype(self.x), np.float32))
+        joined: Any = _SideBySide(self.x, y, np.promote_types(storage_dtype(self.x), self.dtype))
+        if self.n_rows < joined.shape[1] or joined.nbytes <= current().block_bytes:
+            joined = joined[:]
         return type(self)(joined, np.zeros(self.n_rows, np.int32), self.host_weights)
+
+    def without_columns(self, unwanted: ArrayLike) -> Self:
+        if not np.any(unwanted):
+            return self
+        return type(self)(np.where(unwanted, 0, self.x), self.host_labels, self.host_weights)
 
     def centred(self, frame: Frame) -> Centred:
         return Centred(self, frame, narrow=current().on_host)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_regressor
 
-from jdimred.cli.result import Listing, Result, add_predictions, by_axis
+from jdimred.cli.result import Listing, Result, add_estimates, add_predictions, by_axis
 from jdimred.io import load, tables
 from jdimred.io.preparation import Numbers, Preparation
 
@@ -45,9 +46,12 @@ def apply(model: Any, table: tables.Sheet, label: str | None) -> Result:
     x = data.features if hasattr(model, "feature_names_in_") else data.features.to_numpy()
     projected = [*by_axis(model, model.transform(x)).items()]
     result = Result(type(model).__name__, data, model, scores=lambda: projected, is_new_model=False)
-    if hasattr(model, "predict_proba") and not hasattr(model, "get_support"):
+    if hasattr(model, "predict_proba") and hasattr(model, "n_components_"):
         add_predictions(result, x, "accuracy")
+    elif is_regressor(model) and hasattr(model, "y_weights_"):
+        numbered = [f"y{at}" for at in range(len(model.y_weights_))]
+        add_estimates(result, x, preparation.targets or numbered)
     (heading, names), *columns = result.rows()
-    shown = {name: own for name, own in columns if name == "predicted"} | dict(projected)
+    shown = {name: own for name, own in columns if name.startswith("predicted")} | dict(projected)
     result.listings = {"rows": Listing(heading, names, shown), **result.listings}
     return result

@@ -31,14 +31,17 @@ Axes = Annotated[int | None, _count("How many axes to keep.")]
 _SHARE = "Axes to keep (up to 10), or a share such as 0.9."
 AxesOrShare = Annotated[float | None, Option("-k", min=0, metavar="N", help=_SHARE)]
 _MODEL = Argument(help="A model.npz, or the folder it is in.")
-_METHODS = "lda, shrunk-lda, pca+lda or gda; by default all. May be repeated."
+_METHODS = "lda, shrunk-lda, pca+lda, qda or gda; by default all. May be repeated."
 _MATRIX = "FILE is a correlation matrix of N rows."
 Dimensions = Annotated[int, _count("The dimensions of the map.")]
 Standardize = Annotated[bool, Option("--standardize", help="Give every column variance 1.")]
-Folds = Annotated[int | None, Option(min=2, metavar="FOLDS", help="Cross-validate the accuracy.")]
+Folds = Annotated[int | None, Option(min=2, metavar="FOLDS", help="Cross-validate the model.")]
 Seed = Annotated[int | None, Option(min=0, metavar="N", help="Without it, a fixed one is used.")]
 
 
+Targets = Annotated[list[str] | None, Option(metavar="COLUMN", help="Of y. May be repeated.")]
+Components = Annotated[int | None, _count("How many components; by default, cross-validated.")]
+Share = Annotated[float, Option(min=0, max=1, metavar="SHARE")]
 Rotation = Literal["none", "varimax", "quartimax", "equamax", "promax", "oblimin", "geomin"]
 Search = Literal["forward", "backward", "rfe", "forest", "score", "variance", "vif"]
 
@@ -54,7 +57,7 @@ def _runs() -> Any:
 
 
 def _fits(declared: Callable[..., None]) -> None:
-    """Make a command of a declaration of options. It runs its namesake in `jdimred.cli.methods`."""
+    """Make a command of a declaration of options. It runs the function of the same name."""
 
     @wraps(declared)
     def command(shared: Training, **settings: Any) -> None:
@@ -87,6 +90,44 @@ def gda(
     cv: Folds = None,
 ) -> None:
     """Kernel discriminants, for classes that no plane separates."""
+
+
+@_fits
+def qda(shared: Training, pooling: Share = 0, shrinkage: Share = 0, cv: Folds = None) -> None:
+    """Quadratic discriminants, for classes that differ in spread."""
+
+
+@_fits
+def slda(
+    shared: Training,
+    k: Annotated[int | None, _count("How many columns to use.")] = None,
+    penalty: Share = 0.3,
+    cv: Folds = None,
+) -> None:
+    """Sparse linear discriminants, which use few columns."""
+
+
+@_fits
+def pls(
+    shared: Training,
+    k: Components = None,
+    target: Targets = None,
+    standardize: Standardize = False,
+    cv: Folds = None,
+) -> None:
+    """Partial least squares regression of the label, or of several targets."""
+
+
+@_fits
+def plsda(
+    shared: Training, k: Components = None, standardize: Standardize = False, cv: Folds = None
+) -> None:
+    """Partial least squares for classes."""
+
+
+@_fits
+def cca(shared: Training, k: Axes = None, target: Targets = None) -> None:
+    """Canonical correlations of the targets with the other columns."""
 
 
 @_fits

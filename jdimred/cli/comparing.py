@@ -19,6 +19,7 @@ METHODS: dict[str, Callable[[], Any]] = {
     "lda": lambda: jdimred.LDA(),
     "shrunk-lda": lambda: jdimred.LDA(shrinkage="auto"),
     "pca+lda": lambda: make_pipeline(jdimred.PCA(0.9, standardize=True), jdimred.LDA()),
+    "qda": lambda: jdimred.QDA(pooling=0.1, shrinkage=0.1),
     "gda": lambda: make_pipeline(jdimred.StandardScaler(), jdimred.GDA()),
 }
 

@@ -48,7 +48,7 @@ def _scaled(data: Prepared, standardize: bool) -> tuple[Prepared, list[str]]:
     return data.scaled(jdimred.StandardScaler().fit(data.features)), []
 
 
-def _with_axes(title: str, data: Prepared, model: Any, size: dict[str, Any]) -> Result:
+def with_axes(title: str, data: Prepared, model: Any, size: dict[str, Any]) -> Result:
     """The result of a method whose axes each explain a share."""
     x, y, shares = data.features, _labels(data), model.explained_variance_ratio_
     result = Result(title, data, model)
@@ -79,31 +79,35 @@ def _count(data: Prepared, k: float | None) -> float:
 
 def pca(data: Prepared, k: float | None, standardize: bool) -> Result:
     model = jdimred.PCA(_count(data, k), standardize=standardize).fit(data.features)
-    result = _with_axes("PCA", data, model, {"Variance": model.explained_variance_})
+    result = with_axes("PCA", data, model, {"Variance": model.explained_variance_})
     result.cautions += [] if standardize else _unequal_scales(data)
     return result
 
 
 def svd(data: Prepared, k: int | None) -> Result:
     model = jdimred.TruncatedSVD(_count(data, k)).fit(data.features)
-    return _with_axes("SVD", data, model, {"Singular value": model.singular_values_})
+    return with_axes("SVD", data, model, {"Singular value": model.singular_values_})
 
 
-def _discriminant(title: str, data: Prepared, model: Any, cv: int | None) -> Result:
+def add_accuracy(result: Result, x: Any, y: np.ndarray, cv: int | None) -> None:
+    add_predictions(result, result.data.features, "training_accuracy")
+    if cv:
+        found = jdimred.cross_validate(result.model, x, y, splitter(y, cv))
+        result.facts["cross_validated_accuracy"] = np.mean(found.predictions == y)
+
+
+def discriminant(title: str, data: Prepared, model: Any, cv: int | None) -> Result:
     x, y = labelled_rows(data)
     model.fit(x, y)
-    result = _with_axes(title, data, model, {"Fisher ratio": model.fisher_ratios_})
-    add_predictions(result, data.features, "training_accuracy")
-    if cv:
-        found = jdimred.cross_validate(model, x, y, splitter(y, cv))
-        result.facts["cross_validated_accuracy"] = np.mean(found.predictions == y)
+    result = with_axes(title, data, model, {"Fisher ratio": model.fisher_ratios_})
+    add_accuracy(result, x, y, cv)
     if model.n_components_ > 1 or model.n_features_in_ == 2:
         result.figures["regions"] = lambda plot: plot.regions(model, data.features, _labels(data))
     return result
 
 
 def lda(data: Prepared, k: int | None, cv: int | None) -> Result:
-    result = _discriminant("LDA", data, jdimred.LDA(k), cv)
+    result = discriminant("LDA", data, jdimred.LDA(k), cv)
     model = result.model
     columns = by_axis(model, model.scalings_[:, : model.n_components_])
     result.listings["coefficients"] = Listing("Variable", list(data.features), columns)
@@ -116,7 +120,7 @@ def lda(data: Prepared, k: int | None, cv: int | None) -> Result:
 
 def gda(data: Prepared, k: int | None, kernel: str, standardize: bool, cv: int | None) -> Result:
     data, cautions = _scaled(data, standardize)
-    result = _discriminant("GDA", data, jdimred.GDA(k, kernel=kernel), cv)
+    result = discriminant("GDA", data, jdimred.GDA(k, kernel=kernel), cv)
     result.cautions += cautions
     return result
 
@@ -142,7 +146,7 @@ def fa(data: Prepared, k: int | None, rotation: Any, method: str, n_samples: int
     else:
         model.fit(x)
 
-    result = _with_axes("Factor analysis", data, model, {"Variance": model.factor_variance_})
+    result = with_axes("Factor analysis", data, model, {"Variance": model.factor_variance_})
     result.cautions += cautions
     result.listings["loadings"].columns["Uniqueness"] = model.uniquenesses_
     for name in ("chi_square", "dof", "p_value", "rmsea", "tli", "bic"):

@@ -17,7 +17,7 @@ from jdimred.io.tables import write_csv
 COMPARISON = "comparison.csv"
 _TABLES = ("loadings", "coefficients", "selection")
 _FIGURES = ["scree", "scores", "biplot", "loadings", "histograms", "regions"]
-_FIGURES += ["embedding", "selection_path", "importances"]
+_FIGURES += ["embedding", "selection_path", "importances", "validation_curve"]
 #: Every name that a run may write. Together they are one result, and are replaced together.
 NAMES = ("scores.csv", "summary.json", "model.npz", *(f"{name}.csv" for name in _TABLES))
 NAMES += tuple(f"{name}.png" for name in _FIGURES)

@@ -54,7 +54,7 @@ class Result:
 def by_axis(model: Any, matrix: Any) -> dict[str, np.ndarray]:
     """The columns of a matrix under the names of the model's axes, or of its chosen columns."""
     matrix = np.asarray(matrix)
-    is_selector = hasattr(model, "get_support") or not hasattr(model, "n_components")
+    is_selector = not hasattr(model, "n_components_") and not hasattr(model, "embedding_")
     names = model.get_feature_names_out() if is_selector else axis_names(model, matrix.shape[1])
     return dict(zip(names, matrix.T, strict=True))
 
@@ -74,7 +74,7 @@ def labelled_rows(data: Prepared) -> tuple[Any, np.ndarray]:
 
 def splitter(y: np.ndarray, count: int) -> Any:
     """Shuffled, as files are often sorted, and stratified if every label can be in every fold."""
-    is_even = y.dtype.kind != "f" and np.unique(y, return_counts=True)[1].min() >= count
+    is_even = np.asarray(y).dtype.kind != "f" and np.unique(y, return_counts=True)[1].min() >= count
     return (StratifiedKFold if is_even else KFold)(count, shuffle=True, random_state=0)
 
 
@@ -104,3 +104,11 @@ def add_predictions(result: Result, x: Any, accuracy: str) -> None:
         if unknown := np.setdiff1d(given, own).astype(str).tolist():
             result.data.steps["Labels that the model lacks, counted as wrong"] = unknown
     result.listings["classes"] = Listing("Class", names.tolist(), counts, "d")
+
+
+def add_estimates(result: Result, x: Any, names: list[Any]) -> None:
+    """Add a regression's prediction of each target."""
+    values, projected = np.reshape(result.model.predict(x), (len(x), -1)), result.scores
+    assert projected is not None
+    columns = [(f"predicted {name}", own) for name, own in zip(names, values.T, strict=True)]
+    result.scores = lambda: [*projected(), *columns]

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from jdimred.cli import applying, comparing, methods, outputs, summary
+from jdimred.cli import applying, comparing, methods, outputs, summary, supervised
 from jdimred.cli.options import Files, Training
 from jdimred.cli.result import Result
 from jdimred.io import tables
@@ -141,13 +141,15 @@ def reporting() -> Iterator[None]:
 
 @reporting()
 def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
-    method, k = getattr(methods, command), settings["k"]
-    settings["k"] = int(k) if k is not None and k == int(k) else k
+    method, k = getattr(methods, command, None) or getattr(supervised, command), settings.get("k")
+    if k is not None and k == int(k):
+        settings["k"] = int(k)
     if settings.get("rotation") == "none":
         settings["rotation"] = None
 
     def analyse(table: tables.Sheet, source: str) -> Result:
         choices = replace(_choices(shared, source), for_correlations=command == "fa")
+        choices = replace(choices, targets=settings.get("target") or ())
         is_matrix = command in ("pca", "fa") and tables.complete_matrix(table)
         if is_matrix and not settings.get("n_samples"):
             raise ValueError(

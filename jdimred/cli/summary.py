@@ -21,6 +21,8 @@ _TITLES = {
     "search_r2": "R-squared in the search (optimistic)",
     "out_of_bag_accuracy": "Out-of-bag accuracy",
     "out_of_bag_r2": "Out-of-bag R-squared",
+    "training_r2": "Training R-squared",
+    "cross_validated_rmse": "Cross-validated RMSE",
     "dof": "Degrees of freedom",
     "p_value": "p",
     "rmsea": "RMSEA",
@@ -62,7 +64,9 @@ def _cell(value: Any, form: str) -> str:
 
 def _grid(listing: Listing, most_rows: int, most_columns: int) -> Grid:
     titles = list(listing.columns)
-    titles = titles[:most_columns] + [own for own in titles[most_columns:] if own == "Uniqueness"]
+    titles = titles[:most_columns] + [
+        own for own in titles[most_columns:] if own in ("Uniqueness", "VIP")
+    ]
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
     grid.add_column(printable(listing.heading), overflow="fold", max_width=40)
     for title in titles:

@@ -1,9 +1,9 @@
-"""Bayes' rule for spherical classes on discriminant axes: the classifier of LDA and of GDA."""
+"""Bayes' rule for spherical classes on discriminant axes, or those with ``log_densities``."""
 
 from collections.abc import Callable
 from functools import reduce
 from operator import add
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -41,14 +41,21 @@ def _half_squares(a: Array, b: Array) -> Array:
     return reduce(add, ((a[:, axis, None] - b[:, axis]) ** 2 for axis in range(a.shape[1]))) / 2
 
 
-def _classify(model: Classifier, x: ArrayLike, rule: Callable[[Array, Array], Array]) -> Array:
+def _classify(model: Any, x: ArrayLike, rule: Callable[[Array, Array], Array]) -> Array:
     """``rule(z, log prior - |z - centroid|^2 / 2)``, tile by tile.
 
     Distances, unlike the linear form, lose nothing between near classes when a third is far.
     """
-    project, centroids, (n_features, width) = model.spherical()
-    x, absent = as_rows(x, n_features), model.priors == 0
+    absent = model.priors == 0
     log_priors = jnp.where(absent, -jnp.inf, jnp.log(jnp.where(absent, 1, model.priors)))
+    if hasattr(model, "log_densities"):
+        x = as_rows(x, len(model.xbar))
+        # There are no axes, and so no scores.
+        return map_rows(
+            lambda t: rule(t[:, :0], log_priors + model.log_densities(t)), x, len(absent)
+        )
+    project, centroids, (n_features, width) = model.spherical()
+    x = as_rows(x, n_features)
     many = _FEW_CLASSES < len(centroids) < min(len(x) / 2, _MANY_CLASSES)
     apart = _half_squares(centroids, centroids) if many else None
 
@@ -72,11 +79,11 @@ def decision_function(model: Classifier, x: ArrayLike) -> Array:
     For scores z they are ``z' centroid - |centroid|^2 / 2 + log prior``. If a class is so far out
     that these would round to ties, ``|z|^2 / 2`` is taken from all of a row's.
     """
-    rounding = eps(working_dtype(jnp.result_type(x))) * squared_lengths(model.spherical()[1])
 
     def discriminants(z: Array, joint: Array) -> Array:
-        if joint.shape[1] == 2:
-            return joint[:, 1] - joint[:, 0]
+        if joint.shape[1] == 2 or not z.size:
+            return joint[:, 1] - joint[:, 0] if joint.shape[1] == 2 else joint
+        rounding = eps(working_dtype(jnp.result_type(x))) * squared_lengths(model.spherical()[1])
         shared = jnp.sum(z**2, axis=1, keepdims=True) / 2
         return jnp.where(jnp.max(rounding) > _TIES_FROM, joint, joint + shared)
 

@@ -1,7 +1,6 @@
 """Fits that leave rows out or reweight them, for little more than the cost of one."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -27,10 +26,13 @@ from jdimred._numerics.linalg import invert_small
 from jdimred._numerics.models import Status, flag, unless_fatal
 from jdimred._numerics.moments import Tile, blank, class_counts, deviations, from_sums
 from jdimred._numerics.stages import jit
-from jdimred._numerics.table import Frame, as_table, working_dtype
+from jdimred._numerics.table import Frame, as_supervised, as_table, working_dtype
 from jdimred.core import lda
+from jdimred.core._solvers.two_tables import leading_direction
 from jdimred.core._solvers.within_class import DEPENDENT
 from jdimred.core.moments import Moments
+
+_FITS_AT_ONCE = 256
 
 
 @jit
@@ -214,13 +216,57 @@ def lda_discriminants(model: lda.LDAModel) -> tuple[Array, Array, Array]:
     return model.xbar, inner(model.centroids, model.scalings), offsets
 
 
-def lda_shrinkages(solve: Callable[..., Any], shrinkages: Array, x: Array) -> tuple[Array, Array]:
-    """The log posteriors (G, n, K) of ``x`` at each shrinkage, and the statuses.
+@jit
+def pls_leave_one_out(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_components: int,
+    scale: bool | str = True,
+    weights: ArrayLike | None = None,
+) -> tuple[Array, Array, Array]:
+    """Each row's prediction (n, k, t) by the PLS of all other rows, for 1 to k components.
 
-    ``solve`` is `jdimred.core.lda.fit_moments` with all else given. One eigendecomposition serves.
+    It is PLS in terms of the scores alone (Rännar and others, 1994), in which all fits share their
+    products with the table. The other results are as for `lda_leave_one_out`.
     """
-    models = jax.vmap(lambda amount: solve(shrinkage=amount, sweep=True))(shrinkages)
-    # The centre does not depend on the shrinkage, so the rows are centred only once.
-    centre = models.xbar[0]
-    outputs = jax.vmap(lambda model: lda.predict_log_proba(replace(model, xbar=centre), x))(models)
-    return outputs, models.status
+    table = as_supervised(x, y, weights, None, columns=True).with_target()
+    summary, size, weights = table.moments(diagonal=True), jnp.shape(x)[1], table.weights
+    std = summary.std(1.0)
+    z = Frame.of(summary, reciprocal(safe_sqrt(summary.scaled_squares))).apply(table.as_tile())
+    z, total = jnp.where(weights[:, None] != 0, z, 0), summary.counts[0]
+    rows, sizes = z[:, :size], [own * reciprocal(jnp.max(own)) for own in (std[:size], std[size:])]
+    if not scale:
+        # Only the rows' inner products matter, and fewer columns have the same.
+        rows = linalg.triangle((rows * sizes[0]).T).T
+
+    def without(row: Array) -> tuple[Array, Array]:
+        own = weights * (jnp.arange(len(z)) != row)
+        shares = own / jnp.sum(own)
+        left = 1 - weights[row] * total / jnp.sum(own) * z[row] ** 2
+        factors = reciprocal(left[:size]) if scale else jnp.ones_like(rows[0])
+        units = reciprocal(safe_sqrt(left[size:])) if scale is True else sizes[1]
+
+        def centred(columns: Array) -> Array:
+            return columns - matmul(columns, shares)[..., None]
+
+        def component(state: tuple[Array, Array], at: Array) -> Any:
+            residuals, scores = state
+            images = matmul(centred(residuals) * own, rows)
+            mixing = leading_direction(images * safe_sqrt(factors))
+            axis = matmul(mixing, images)
+            raw = centred(inner((axis * factors)[None], rows)[0])
+            score = raw - matmul(matmul(scores, raw * own), scores)
+            lengths = [safe_sqrt(matmul(part**2, own)) for part in (raw, score)]
+            score *= reciprocal(lengths[1])
+            fitted = matmul(residuals, score * own)[:, None] * score
+            least = jnp.minimum(lengths[1] * reciprocal(lengths[0]), jnp.linalg.norm(axis))
+            return (residuals - fitted, scores.at[at].set(score)), (fitted[:, row], least)
+
+        start = centred(z[:, size:].T) * units[:, None], jnp.zeros((n_components, len(z)), z.dtype)
+        steps, least = lax.scan(component, start, jnp.arange(n_components))[1]
+        found = jnp.cumsum(steps, axis=0) * reciprocal(units) + matmul(shares, z[:, size:])
+        return found, ~((least.min() > resolution(z.dtype)) & (left.min() > eps(z.dtype) ** 0.2))
+
+    found, inexact = lax.map(without, jnp.arange(len(z)), batch_size=_FITS_AT_ONCE)
+    return found * std[size:] + summary.means[0, size:], inexact & (weights > 0), summary.status

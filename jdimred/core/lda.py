@@ -6,17 +6,19 @@ Reference: Venables and Ripley, *Modern Applied Statistics with S* (2002), secti
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import arithmetic, eigen, models
 from jdimred._numerics.arithmetic import eps, inner, matmul, reciprocal, safe_sqrt, two_sum
 from jdimred._numerics.models import Status, flag, location, model, static, unless_fatal
-from jdimred._numerics.moments import is_coarse
+from jdimred._numerics.moments import Tile, is_coarse
 from jdimred._numerics.stages import jit, staged
 from jdimred._numerics.table import Residuals, Table, as_rows, as_table, map_rows
 from jdimred.core import _bayes
@@ -28,6 +30,9 @@ from jdimred.core.moments import Moments
 SOLVERS = ("cholesky", "svd")
 # In standard deviations. The axes take a class that is further from the others to be this far.
 _FURTHEST = 1e10
+# Largest first, so that a tie goes to the safer.
+_SHRINKAGES = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
+_FOLDS = 5
 
 
 @model
@@ -107,14 +112,6 @@ def _structure(within: Any, frame: _Frame, classes: Classes, axes: Array) -> Arr
     return covariance.T * reciprocal(axis_std) * reciprocal(column_std)[:, None]
 
 
-def _within(moments: Moments, residuals: Residuals | None) -> Any:
-    """The within-class correlation, in the form that `within_class` takes."""
-    if residuals is not None:
-        return residuals.standardised(moments)
-    norm = reciprocal(safe_sqrt(moments.scaled_squares))
-    return moments.scaled_scatter * norm * norm[:, None]
-
-
 def _frame(moments: Moments, classes: Classes, from_median: bool) -> _Frame:
     present, priors = moments.counts[:, None] > 0, classes.priors
     within_std = moments.std(classes.divisor)
@@ -174,8 +171,7 @@ def fit_moments(
     ``residuals`` are the rows less their class means, which stand in for a full scatter.
     """
     count, n_components = discriminant.count_axes(n_components, *moments.means.shape)
-    if moments.is_diagonal and residuals is None:
-        raise ValueError("LDA needs the full scatter; fit the moments with diagonal=False.")
+
     if always_shrink and shrinkage is not None:
         raise ValueError("Give either a shrinkage or always_shrink=True, not both.")
     if solver not in SOLVERS:
@@ -186,7 +182,7 @@ def fit_moments(
     classes = classes._replace(max_rank=jnp.minimum(classes.max_rank, jnp.sum(frame.scale > 0)))
 
     # The equation, on columns of unit variance within classes.
-    within = _within(moments, residuals)
+    within = within_class.correlation(moments, residuals)
     between = discriminant.between_factor(frame.standardised, classes)
     rule = within_class.Rule(shrinkage, always_shrink, by_spectrum=sweep or by_svd)
     solve = partial(within_class.solve, within, frame.active, between, classes, rule)
@@ -215,6 +211,38 @@ def fit_moments(
     return models.nan_if_fatal(fitted)
 
 
+def by_shrinkage(solve: Callable[..., Any], shrinkages: Array, x: Array) -> tuple[Array, Array]:
+    """The log posteriors (G, n, K) of ``x`` at each shrinkage, and the statuses.
+
+    ``solve`` is `fit_moments` with all else given. One eigendecomposition serves.
+    """
+    fitted = jax.vmap(lambda amount: solve(shrinkage=amount, sweep=True))(shrinkages)
+    # The centre does not depend on the shrinkage, so the rows are centred only once.
+    centre = fitted.xbar[0]
+    return jax.vmap(lambda own: predict_log_proba(replace(own, xbar=centre), x))(
+        fitted
+    ), fitted.status
+
+
+@jit
+def _best_shrinkage(tile: Tile, n_classes: int, priors: Any) -> Array:
+    """That of the least held-out Brier score, which unlike accuracy seldom ties."""
+    x, weights, labels = lax.stop_gradient(tile)
+    member, grid = labels[:, None] == jnp.arange(n_classes), jnp.asarray(_SHRINKAGES, x.dtype)
+    # The rows of each class are dealt out in turn.
+    turns = jnp.sum(jnp.cumsum(member & (weights != 0)[:, None], axis=0) * member, axis=1) + labels
+
+    def losses(fold: Array) -> Array:
+        is_held_out = turns % _FOLDS == fold
+        table = as_table(x, labels, weights * ~is_held_out)
+        moments, residuals = within_class.summarise(table, n_classes)
+        solve = partial(fit_moments, moments, residuals=residuals, priors=priors)
+        errors = jnp.exp(by_shrinkage(solve, grid, x)[0]) - member
+        return matmul(jnp.nan_to_num(jnp.sum(errors**2, axis=2)), weights * is_held_out)
+
+    return grid[jnp.argmin(jnp.sum(lax.map(losses, jnp.arange(_FOLDS)), axis=0))]
+
+
 @staged
 def fit(
     x: ArrayLike | Table,
@@ -226,6 +254,7 @@ def fit(
     priors: ArrayLike | None = None,
     shrinkage: ArrayLike | None = None,
     always_shrink: bool = False,
+    by_folds: bool = False,
     solver: str = "cholesky",
     dtype: DTypeLike | None = None,
 ) -> LDAModel:
@@ -245,6 +274,8 @@ def fit(
         unless there are fewer than three rows per varying column; then it is estimated.
     always_shrink : bool
         Estimate the shrinkage however many rows there are.
+    by_folds : bool
+        Choose the shrinkage by five-fold cross-validation.
     solver : {"cholesky", "svd"}
         The first sets ``Status.UNRESOLVED`` if a class lies too far from the others for it, or
         the axes lean on nearly dependent columns. The second copes with both, is several times
@@ -258,8 +289,9 @@ def fit(
     [0, 1, 2]
     """
     table = as_table(x, y, weights, dtype)
-    moments = table.moments(n_classes, diagonal=not table.forms_scatter)
-    residuals = None if table.forms_scatter else table.residuals(moments)
+    moments, residuals = within_class.summarise(table, n_classes)
+    if by_folds:
+        shrinkage = _best_shrinkage(table.as_tile(), n_classes, priors)
     rule: Any = {"shrinkage": shrinkage, "always_shrink": always_shrink, "solver": solver}
     rule |= {"n_components": n_components, "priors": priors}
     return fit_moments(moments, residuals=residuals, **rule)

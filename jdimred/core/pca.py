@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import arithmetic, eigen, linalg, models
@@ -36,7 +37,8 @@ class PCAModel:
     Attributes
     ----------
     mean, scale : (d,)
-        ``scale`` is the standard deviation under ``standardize``, and otherwise 1.
+        ``scale`` is the standard deviation under ``standardize``, and otherwise 1, over the root of
+        any column weight.
     components : (k, d)
         Orthonormal rows, each with its largest entry positive.
     explained_variance, explained_variance_ratio, singular_values : (k,)
@@ -45,6 +47,10 @@ class PCAModel:
     n_samples : float
         The total weight.
     rank, status : int
+    whitening : (d, d), optional
+        Under ``whiten="zca"``, the inverse square root of the covariance within the components.
+    left_out : (d,) bool, optional
+        The columns of weight 0.
     """
 
     mean: Array = location()
@@ -59,26 +65,34 @@ class PCAModel:
     status: Array
     whiten: bool = static()
     allows_missing: bool = static()
+    whitening: Any = None
+    left_out: Any = None
 
 
 @model
 class _Options:
     standardize: bool = static()
-    whiten: bool = static()
+    whiten: bool | str = static()
     solver: str = static()
     fraction: Any = None
     max_rank: Any = None
     n_padding: Any = None
+    column_weight: Any = None
+
+    @property
+    def roots(self) -> Any:
+        return 1 if self.column_weight is None else safe_sqrt(self.column_weight)
 
 
-def _scaling(moments: Moments, standardize: bool) -> tuple[Array, Array]:
+def _scaling(moments: Moments, options: _Options) -> tuple[Array, Array]:
     """The factor for columns that are in the moments' units, and the unit they then share."""
-    if standardize:
+    unit = moments.unit * options.roots
+    if options.standardize:
         variances = moments.scaled_squares / (moments.counts[0] - 1)
-        return reciprocal(safe_sqrt(variances)), jnp.ones_like(moments.counts[0])
-    common = power_of_two(jnp.max(jnp.where(moments.scaled_squares > 0, moments.unit, 0)))
+        return options.roots * reciprocal(safe_sqrt(variances)), jnp.ones_like(unit[0])
+    common = power_of_two(jnp.max(jnp.where(moments.scaled_squares > 0, unit, 0)))
     # A constant column's unit is arbitrary. The cap keeps its factor from overflowing.
-    return jnp.minimum(moments.unit / common, 1 / eps(common.dtype)), common
+    return jnp.minimum(unit / common, 1 / eps(common.dtype)), common
 
 
 def _column_squares(moments: Moments, factor: Array) -> tuple[Array, Array]:
@@ -91,9 +105,41 @@ def _column_squares(moments: Moments, factor: Array) -> tuple[Array, Array]:
 def _per_direction(squares: Array, moments: Moments, rank: Array, options: _Options) -> Array:
     """The noise variance that this sum of squares outside the components makes."""
     n_padding = 0 if options.n_padding is None else options.n_padding
-    n_outside = (len(moments.unit) - n_padding - rank).astype(squares.dtype)
-    common = _scaling(moments, options.standardize)[1]
+    n_outside = (len(moments.unit) - n_padding - jnp.sum(options.roots == 0) - rank).astype(
+        squares.dtype
+    )
+    common = _scaling(moments, options)[1]
     return squares * reciprocal(n_outside) / (moments.counts[0] - 1) * common * common
+
+
+@jax.custom_jvp
+def _inverse_root(covariance: Array, kept: Array, root: Array) -> Array:
+    """``root``, with the derivative that it has as a function of the ``kept`` eigenvalues."""
+    return root
+
+
+@_inverse_root.defjvp
+def _divided_differences(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Daleckii and Krein's formula. Between kept eigenvalues it divides by no gap."""
+    covariance, kept, _ = primals
+    values, vectors = eigen.all_eigenpairs(covariance)
+    roots = kept * safe_sqrt(values)
+    inverse = reciprocal(roots)
+    within = -inverse * inverse[:, None] * reciprocal(roots + roots[:, None])
+    across = (inverse - inverse[:, None]) * reciprocal(values - values[:, None])
+    slopes = jnp.where(kept * kept[:, None] > 0, within, across)
+    turned = slopes * inner(matmul(vectors, tangents[0]), vectors)
+    return _inverse_root(*primals), matmul(matmul(vectors.T, turned), vectors)
+
+
+def _whitening(fitted: PCAModel, moments: Moments, factor: Array, divisor: Array) -> Array:
+    halves = fitted.components * reciprocal(safe_sqrt(fitted.explained_variance))[:, None]
+    root = matmul(halves.T, fitted.components)
+    if moments.is_diagonal:
+        return root
+    covariance = moments.scaled_scatter / divisor * factor * factor[:, None]
+    kept = (jnp.arange(len(root)) < fitted.rank).astype(root.dtype)
+    return _inverse_root(covariance, kept, lax.stop_gradient(root))
 
 
 @jit
@@ -108,12 +154,12 @@ def _finish(
     standardize, solver = options.standardize, options.solver
     divisor, status = residual_dof(moments.counts, moments.status, 1)
     mean, std = moments.means[0], moments.std(divisor)
-    factor, common = _scaling(moments, standardize)
+    factor, common = _scaling(moments, options)
     squares, cell_noise = _column_squares(moments, factor)
     total = jnp.sum(squares)
 
     # Centring costs a dimension, and so does each constant column.
-    full_rank = jnp.minimum(n_present - 1, jnp.sum(std > 0))
+    full_rank = jnp.minimum(n_present - 1, jnp.sum(std * options.roots > 0))
     wanted = spectrum.within_rank(values, full_rank, options.max_rank)
     if options.fraction is not None:
         within, flags = spectrum.within_fraction(values, total, options.fraction)
@@ -136,10 +182,15 @@ def _finish(
     rest = jnp.where(leaves_some & (rest > 16 * eps(dtype) * total), rest, 0)
     lost = leaves_some & (rest < _FEW_DIGITS * eps(dtype) * total) & (solver == "moments")
     flags = spectrum.flags(found, moments, kept, (wanted & unresolved) | lost, ~representable)
-    status = unless_fatal(status, flags)
+    status, left_out = unless_fatal(status, flags), None
+    scale = jnp.where((std > 0) & standardize, std, 1)
+    if (given := options.column_weight) is not None:
+        status |= flag(~((given >= 0) & (given < jnp.inf)), Status.BAD_SETTING)
+        left_out = given == 0
+        scale, mean = jnp.where(left_out, 1, scale * reciprocal(options.roots)), mean * ~left_out
     fitted = PCAModel(
         mean=mean,
-        scale=jnp.where((std > 0) & standardize, std, 1),
+        scale=scale,
         components=axes * eigen.signs(axes, moments.data_eps)[:, None],
         explained_variance=variance,
         explained_variance_ratio=values * reciprocal(total),
@@ -148,9 +199,12 @@ def _finish(
         n_samples=moments.counts[0],
         rank=rank,
         status=status,
-        whiten=options.whiten,
+        whiten=bool(options.whiten),
         allows_missing=False,
+        left_out=left_out,
     )
+    if options.whiten == "zca":
+        fitted = replace(fitted, whitening=_whitening(fitted, moments, factor * common, divisor))
     cancelled = leaves_some & (rest < 4 * eps(dtype) ** 0.5 * total) & ~is_fatal(status)
     # If every axis was asked for, what is left is noise already.
     cancelled &= (jnp.sum(wanted) < full_rank) | (options.fraction is not None)
@@ -162,7 +216,7 @@ def _measured_noise(
     fitted: PCAModel, moments: Moments, outside: Array, options: _Options
 ) -> tuple[Array, Array]:
     """The noise variance and the status, given the rows' squares ``outside`` the components."""
-    factor = _scaling(moments, options.standardize)[0]
+    factor = _scaling(moments, options)[0]
     squares, cell_noise = _column_squares(moments, factor)
     rounding = eps(outside.dtype) ** 2 * jnp.sum(squares)
     in_cells = matmul(1 - jnp.sum(fitted.components**2, axis=0), cell_noise)
@@ -174,17 +228,23 @@ def _measured_noise(
 
 
 @jit
-def _frame(moments: Moments, standardize: bool) -> Frame:
-    return Frame.of(moments, _scaling(moments, standardize)[0])
+def _frame(moments: Moments, options: _Options) -> Frame:
+    return Frame.of(moments, _scaling(moments, options)[0])
 
 
 @jit
 def _of_scatter(
     moments: Moments, count: int, n_present: Any, options: _Options
 ) -> tuple[PCAModel, Array]:
-    factor = _scaling(moments, options.standardize)[0]
+    factor = _scaling(moments, options)[0]
     found = spectrum.by_covariance(moments, factor, count, options.max_rank)
     return _finish(moments, found, n_present, options)
+
+
+def _weighted(options: _Options, weight: Any, shape: tuple[int, ...], dtype: Any) -> _Options:
+    if weight is not None and jnp.shape(weight) != shape:
+        raise ValueError(f"column_weight must have shape {shape}, got {jnp.shape(weight)}.")
+    return options if weight is None else replace(options, column_weight=jnp.asarray(weight, dtype))
 
 
 @jit
@@ -194,7 +254,8 @@ def fit_moments(
     n_components: int | None = None,
     variance_fraction: ArrayLike | None = None,
     standardize: bool = False,
-    whiten: bool = False,
+    whiten: bool | str = False,
+    column_weight: ArrayLike | None = None,
     n_rows: ArrayLike | None = None,
     max_rank: ArrayLike | None = None,
     n_padding: ArrayLike | None = None,
@@ -210,13 +271,18 @@ def fit_moments(
 
     n_rows = moments.unit.shape[0] + 1 if n_rows is None else n_rows
     options = _Options(standardize, whiten, "moments", variance_fraction, max_rank, n_padding)
+    options = _weighted(options, column_weight, moments.unit.shape, moments.unit.dtype)
     return _of_scatter(moments, count, n_rows, options)[0]
+
+
+def _n_columns(model: PCAModel) -> Any:
+    return len(model.mean) if model.left_out is None else jnp.sum(~model.left_out)
 
 
 @jit
 def truncate(model: PCAModel, count: ArrayLike) -> PCAModel:
     """The model of the first ``count`` components. The others become zero, and count as noise."""
-    kept, size = jnp.arange(len(model.components)) < count, len(model.mean)
+    kept, size = jnp.arange(len(model.components)) < count, _n_columns(model)
     rank, dtype = jnp.minimum(model.rank, count).astype(jnp.int32), model.mean.dtype
     rest = model.noise_variance * (size - model.rank) + jnp.sum(~kept * model.explained_variance)
     noise = rest * reciprocal((size - rank).astype(dtype))
@@ -238,7 +304,8 @@ def fit(
     variance_fraction: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     standardize: bool = False,
-    whiten: bool = False,
+    whiten: bool | str = False,
+    column_weight: ArrayLike | None = None,
     solver: str = "auto",
     missing: str | None = None,
     tol: ArrayLike | None = None,
@@ -257,8 +324,11 @@ def fit(
         Keep the fewest axes that explain this share of the variance, and zero the others.
     standardize : bool
         Analyse the correlation matrix, so that the columns' units do not matter.
-    whiten : bool
-        Have `transform` give scores of unit variance.
+    whiten : bool or "zca"
+        Have `transform` give scores of unit variance. "zca" turns them back onto the columns, and
+        of tall data has a derivative even where components tie.
+    column_weight : (d,), optional
+        Multiplies each column's variance. A column of weight 0 is absent, even if it holds NaN.
     solver : {"auto", "covariance", "gram", "krylov", "svd"}
         All but "svd" square the condition number, and set ``Status.UNRESOLVED`` when a
         requested component is too small for that.
@@ -281,27 +351,30 @@ def fit(
     """
     table = as_table(x, None, weights, dtype)
     count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features), max_rank)
+    options = _Options(standardize, whiten, "em", variance_fraction, max_rank, n_padding)
+    options = _weighted(options, column_weight, (table.n_features,), table.dtype)
+    if column_weight is not None:
+        table = table.without_columns(options.column_weight == 0)
     if missing is not None:
-        if max_rank is not None or n_padding is not None:
-            raise ValueError("missing='em' takes neither max_rank nor n_padding.")
+        if max_rank is not None or n_padding is not None or whiten == "zca":
+            raise ValueError("missing='em' takes no max_rank, n_padding or whiten='zca'.")
         if missing != "em" or n_components is None or variance_fraction is not None:
             raise ValueError("missing must be None, or 'em' with a number for n_components.")
-        return _fit_incomplete(table, count, _Options(standardize, whiten, "em"), tol)
-    solver = spectrum.solver_for(table, count, solver)
+        return _fit_incomplete(table, count, options, tol)
+    is_tall_zca = whiten == "zca" and solver == "auto" and table.n_rows >= table.n_features
+    solver = "covariance" if is_tall_zca else spectrum.solver_for(table, count, solver)
     moments = table.moments(diagonal=solver != "covariance")
-    options = _Options(standardize, whiten, solver, variance_fraction, max_rank, n_padding)
+    options = replace(options, solver=solver)
     if solver == "covariance":
         fitted, cancelled = _of_scatter(moments, count, table.n_present, options)
     else:
-        found = spectrum.from_rows(
-            table, _frame(moments, standardize), count, max_rank, solver, tol
-        )
+        found = spectrum.from_rows(table, _frame(moments, options), count, max_rank, solver, tol)
         fitted, cancelled = _finish(moments, found, table.n_present, options)
     if count == min(table.n_rows, table.n_features) and variance_fraction is max_rank is None:
         return fitted
 
     def measure() -> tuple[Array, Array]:
-        outside = table.squares_outside(_frame(moments, standardize), fitted.components)
+        outside = table.squares_outside(_frame(moments, options), fitted.components)
         return _measured_noise(fitted, moments, outside, options)
 
     noise, status = cond_if_any(cancelled, measure, (fitted.noise_variance, fitted.status))
@@ -309,14 +382,14 @@ def fit(
 
 
 @jit
-def _completed(found: Columns, weights: Array, standardize: bool) -> tuple[Moments, Frame, Array]:
+def _completed(found: Columns, weights: Array, options: _Options) -> tuple[Moments, Frame, Array]:
     """Moments that give each column its observed spread, their frame, and its observed squares."""
     total = jnp.sum(weights)
     squares = found.scaled_squares * reciprocal(found.counts) * total
     status = unless_fatal(found.status, flag(found.counts == 0, Status.TOO_LITTLE_WEIGHT))
     parts = (found.means[None], found.mean_residuals[None], found.unit, squares)
     moments = Moments(total[None], *parts, status, found.data_eps)
-    factor = _scaling(moments, standardize)[0] * (squares > 0)
+    factor = _scaling(moments, options)[0] * (squares > 0)
     return moments, Frame.of(moments, factor), jnp.sum(found.scaled_squares * factor**2)
 
 
@@ -331,7 +404,7 @@ def _finish_em(
     leading = eigen.Spectrum(pairs, 0 * noise, unfinished)
     fitted = _finish(moments, leading, n_present, options)[0]
     # The variance is that of the model, not of the cells that happen to be there.
-    noise *= total / (total - 1) * _scaling(moments, options.standardize)[1] ** 2
+    noise *= total / (total - 1) * _scaling(moments, options)[1] ** 2
     variance = fitted.explained_variance
     outside = jnp.sum(frame.factor > 0, dtype=noise.dtype) - fitted.rank
     limit = arithmetic.resolution(noise.dtype) * variance[0]
@@ -349,7 +422,7 @@ def _finish_em(
 
 def _fit_incomplete(table: Table, count: int, options: _Options, tol: Any) -> PCAModel:
     found = columns.of_rows(table, skip_nan=True)
-    moments, frame, total = _completed(found, table.weights, options.standardize)
+    moments, frame, total = _completed(found, table.weights, options)
     tol = max(eps(table.dtype) ** 0.5, 1e-6) if tol is None else tol
     solved = latent.fit_by_em(table, frame, total, count, tol)
     return _finish_em(moments, frame, solved, table.n_present, options)
@@ -357,6 +430,8 @@ def _fit_incomplete(table: Table, count: int, options: _Options, tol: Any) -> PC
 
 def _map(model: PCAModel, function: Callable[[Array], Array], x: ArrayLike) -> Array:
     x = as_rows(x, len(model.mean))
+    if model.left_out is not None:
+        x = jnp.where(model.left_out, jnp.nan if model.allows_missing else 0, x)
     if not model.allows_missing:
         return map_rows(function, x)
     width = len(model.components) ** 2
@@ -381,6 +456,8 @@ def _filled(model: PCAModel, tile: Array) -> Array:
 
 def projection(model: PCAModel) -> tuple[Array, Array]:
     """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
+    if model.whitening is not None:
+        return model.mean, model.whitening / model.scale
     axes = model.components / model.scale
     if model.whiten:
         variance = model.explained_variance
@@ -406,6 +483,7 @@ def impute(model: PCAModel, x: ArrayLike) -> Array:
 def inverse_transform(model: PCAModel, z: ArrayLike) -> Array:
     """The rows (n, d) in the span of the components that have scores ``z`` (n, k)."""
     axes = loadings(model).T if model.whiten else model.components
+    axes = axes if model.whitening is None else matmul(model.components.T, axes)
     return matmul(as_rows(z, axes.shape[0]), axes * model.scale) + model.mean
 
 
@@ -418,12 +496,28 @@ def loadings(model: PCAModel) -> Array:
     return model.components.T * safe_sqrt(model.explained_variance)
 
 
-def _distances(model: PCAModel, tile: Array) -> tuple[Array, Array]:
+def _split(model: PCAModel, tile: Array) -> tuple[Array, Array]:
+    """The standardised scores, and what the components leave of each cell."""
     z = (_filled(model, tile) - model.mean) / model.scale
     scores = inner(z, model.components)
-    outside = (z - matmul(scores, model.components)) ** 2
-    within = matmul(scores**2, reciprocal(model.explained_variance))
-    return within, matmul(outside, jnp.ones_like(z[0]))
+    std = safe_sqrt(model.explained_variance)
+    return scores * reciprocal(std), z - matmul(scores, model.components)
+
+
+def _distances(model: PCAModel, tile: Array) -> list[Array]:
+    return [matmul(part**2, jnp.ones_like(part[0])) for part in _split(model, tile)]
+
+
+@jit
+def t_squared_contributions(model: PCAModel, x: ArrayLike) -> Array:
+    """Each variable's part (n, d) of `t_squared`: the complete decomposition, never negative."""
+    return _map(model, lambda tile: matmul(_split(model, tile)[0], model.components) ** 2, x)
+
+
+@jit
+def residual_contributions(model: PCAModel, x: ArrayLike) -> Array:
+    """Each variable's part (n, d) of `residual`."""
+    return _map(model, lambda tile: _split(model, tile)[1] ** 2, x)
 
 
 @jit
@@ -447,7 +541,7 @@ def score_samples(model: PCAModel, x: ArrayLike) -> Array:
     the cells there are.
     """
     variances, noise = model.explained_variance, model.noise_variance
-    n_outside = jnp.where(noise > 0, model.mean.shape[0] - model.rank, 0).astype(noise.dtype)
+    n_outside = jnp.where(noise > 0, _n_columns(model) - model.rank, 0).astype(noise.dtype)
     constant = jnp.sum(jnp.log(jnp.where(variances == 0, 1, variances)))
     constant += n_outside * jnp.log(jnp.where(noise > 0, noise, 1))
     constant += 2 * jnp.sum(jnp.log(model.scale)) + (model.rank + n_outside) * math.log(2 * math.pi)

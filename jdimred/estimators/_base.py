@@ -41,13 +41,14 @@ def estimator(method: Method) -> Callable[[Class], Class]:
 
 @dataclass(frozen=True)
 class Schema:
-    """What a fit saw of its input, apart from the numbers."""
+    """What a fit saw of its input. ``is_vector`` says that a numeric target had one axis."""
 
     n_features: int
     names: np.ndarray | None
     classes: np.ndarray | None
     dtype: np.dtype
     n_targets: int = 0
+    is_vector: bool = False
 
     @property
     def n_classes(self) -> int:
@@ -103,9 +104,9 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     # A saved file holds the public attributes, and these private ones under fixed names.
     _saved: ClassVar = {"n_outputs": "_n_features_out", "n_targets": "_n_targets"}
-    _saved |= {"dtype": "_dtype", "stream": "_stream"}
+    _saved |= {"dtype": "_dtype", "stream": "_stream", "is_vector": "_is_vector"}
     _method: Method
-    _n_targets = 0
+    _n_targets, _is_vector = 0, False
     # Whether `_fit_alone` is the fit: the host drives it, so a batch is fitted member by member.
     _fits_alone = False
     # The setting that handles NaN, for the error message; None if it is in force.
@@ -121,6 +122,10 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _check_table(self, x: AnyArray) -> None:
         """Refuse a table that is not what the method takes it for."""
+
+    def _is_nested(self) -> bool:
+        """Whether a model of fewer components is a part of this one."""
+        return self._method.truncate is not None
 
     def _fit_alone(self, data: Dataset, schema: Schema) -> Any:
         raise NotImplementedError
@@ -197,15 +202,17 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _describe(self, schema: Schema) -> None:
         self._dtype, self.n_features_in_ = schema.dtype, schema.n_features
-        optional = {"feature_names_in_": schema.names, "classes_": schema.classes}
-        for name, value in (optional | {"_n_targets": schema.n_targets or None}).items():
+        optional: Any = {"feature_names_in_": schema.names, "classes_": schema.classes}
+        optional |= {"_n_targets": schema.n_targets or None, "_is_vector": schema.is_vector or None}
+        for name, value in optional.items():
             self.__dict__.pop(name, None)
             if value is not None:
                 setattr(self, name, value)
 
     def _schema(self) -> Schema:
         names, classes = (vars(self).get(name) for name in ("feature_names_in_", "classes_"))
-        return Schema(self.n_features_in_, names, classes, self._dtype, self._n_targets)
+        target = self._n_targets, self._is_vector
+        return Schema(self.n_features_in_, names, classes, self._dtype, *target)
 
     def _dataset(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, Schema]:
         x = inputs.table(X, self._method.reads_sparse)
@@ -218,7 +225,8 @@ class Estimator(TransformerMixin, BaseEstimator):
             given = inputs.target_vector(kind, y, x.shape[0], weights)
             classes, values = self._encode(given, weights, inputs.is_categorical(y))
         names, n_targets = inputs.column_names(X), given.shape[1] if kind == "numbers" else 0
-        schema = Schema(x.shape[1], names, classes, placement.result_dtype(x), n_targets)
+        is_vector = n_targets == 1 and np.asarray(y).ndim == 1
+        schema = Schema(x.shape[1], names, classes, placement.result_dtype(x), n_targets, is_vector)
         return Dataset(x, values, weights), schema
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

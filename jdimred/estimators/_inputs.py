@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array, check_random_state, column_or_1d
 
+from jdimred._tables import blocks
 from jdimred._tables.placement import FLOAT64, AnyArray, precision, result_dtype, to_numpy
 
 _DLPACK_HOST_MEMORY = (1, 3)
@@ -258,12 +259,16 @@ def encode(array: np.ndarray, row_weights: np.ndarray | None) -> tuple[np.ndarra
 
 def numbers_of(value: Any, n_rows: int, row_weights: np.ndarray | None) -> np.ndarray:
     """A target that is a table (n, t) of numbers. A vector is its one column."""
-    y = to_numpy(table(np.reshape(as_array(value), (-1, 1)) if np.ndim(value) == 1 else value))
+    y = as_array(value)
+    y = y if hasattr(y, "ndim") else np.asarray(y)
+    y = to_numpy(table(to_numpy(y)[:, None] if y.ndim == 1 else y))
+    y = y.astype(result_dtype(y), copy=False)
     labels(y[:, 0], n_rows)
-    present = np.ones(n_rows, bool) if row_weights is None else row_weights != 0
-    if (bad := present & ~np.isfinite(y).all(axis=1)).any():
-        raise ValueError(f"Input y contains NaN or infinity, first in row {bad.argmax()}.")
-    return np.where(present[:, None], y, 0).astype(np.float64)
+    y = y if row_weights is None else np.where(row_weights[:, None] != 0, y, 0)
+    if not blocks.all_finite(y):
+        row = np.isfinite(y).all(axis=1).argmin()
+        raise ValueError(f"Input y contains NaN or infinity, first in row {row}.")
+    return y
 
 
 def target_vector(kind: str, value: Any, n_rows: int, row_weights: np.ndarray | None) -> np.ndarray:
@@ -283,6 +288,14 @@ def real(name: str, value: Any, low: float, high: float = np.inf) -> float:
     return float(number)
 
 
+def shrinkage(value: Any, *others: str) -> dict[str, Any]:
+    """The core's settings for None, "auto", one of the ``others``, or a number in [0, 1]."""
+    if not isinstance(value, str | None):
+        return {"shrinkage": real("shrinkage", value, 0, 1)}
+    choice("shrinkage, if not a number,", value, (None, "auto", *others))
+    return {"always_shrink": value == "auto"} | ({"by_folds": True} if value == "cv" else {})
+
+
 def count(name: str, value: Any) -> int | None:
     """A positive integer setting, or None."""
     if value is None:
@@ -290,6 +303,14 @@ def count(name: str, value: Any) -> int | None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
     return int(value)
+
+
+def require_components(count: int | None, n_rows: int, n_features: int) -> None:
+    if count is not None and count > min(n_rows, n_features):
+        raise ValueError(
+            f"n_components={count} is more than min(n_samples, n_features), with "
+            f"n_samples={n_rows} and n_features={n_features}."
+        )
 
 
 def key(random_state: Any) -> np.ndarray:

@@ -66,6 +66,10 @@ def _with_condition(found: Moments) -> Moments:
     return replace(found, status=found.status | unresolved)
 
 
+def _class_moments(x: Any, y: Any, *, n_classes: int, joins: bool, **reading: Any) -> Moments:
+    return as_table(x, y, **reading).moments_by_class(n_classes)
+
+
 def _moments(x: Any, y: Any = None, *, n_classes: int, joins: bool, **reading: Any) -> Moments:
     rows = as_supervised(x, y, reading["weights"], reading["dtype"], not joins, columns=True)
     found = (rows.with_target() if joins else rows).moments(n_classes)
@@ -79,11 +83,15 @@ def _columns(x: Any, *, skip_nan: bool = False, weights: Any = None, dtype: Any 
 
 def _scatter_need(job: Job) -> Need:
     what = f"the {job.shape[1]:,} x {job.shape[1]:,} scatter of a stream"
-    return Need(3 * job.shape[1] ** 2, what, "Call fit on all rows; they may be a memory map.")
+    count = job.settings["n_classes"] if job.method.core.fit is _class_moments else 1
+    return Need(
+        3 * count * job.shape[1] ** 2, what, "Call fit on all rows; they may be a memory map."
+    )
 
 
 _READERS = {
     "moments": Method("", SimpleNamespace(fit=_moments), memory_needed=_scatter_need),
+    "class moments": Method("", SimpleNamespace(fit=_class_moments), memory_needed=_scatter_need),
     "columns": Method("", SimpleNamespace(fit=_columns), retry=skipping_nan),
 }
 
@@ -96,10 +104,11 @@ class Summariser(Estimator):
     """
 
     def __init__(self, method: Method, precise: bool):
-        self._by_column, self._precise = method.statistic == "columns", precise
+        self._by_column = method.statistic == "columns"
+        self._precise = precise or method.statistic == "class moments"
         self._missing_advice = None if self._by_column else ""
         reader = _READERS[str(method.statistic)]
-        reads_sparse = method.target != "numbers"
+        reads_sparse = method.target != "numbers" and method.statistic != "class moments"
         self._method = replace(reader, target=method.target, reads_sparse=reads_sparse)
 
     def _job(self, n_rows: int, schema: Schema, steps: int | None, pairwise: bool = False) -> Job:
@@ -157,7 +166,7 @@ def _widened(summary: Moments, *, places: jax.Array, size: int) -> Moments:
         empty = jnp.zeros((size, *values.shape[1:]), values.dtype)
         return empty.at[places].set(values[: len(places)])
 
-    names = ("counts", "means", "mean_residuals")
+    names = ["counts", "means", "mean_residuals"] + ["scaled_scatter"] * summary.is_by_class
     return replace(summary, **{name: moved(getattr(summary, name)) for name in names})  # type: ignore[arg-type]
 
 
@@ -240,7 +249,16 @@ class Streaming(Estimator):
     _stream: Stream
 
     def _can_stream(self) -> bool:
+        is_final = "model_" in vars(self) and "_stream" not in vars(self)
+        if is_final and not hasattr(self._method.core, "to_moments"):
+            raise AttributeError(self._cannot_continue())
         return self._method.reads_moments(self.__dict__)
+
+    def _cannot_continue(self) -> str:
+        return (
+            "partial_fit cannot continue from fit, which kept too little of its rows. "
+            f"Give every chunk to partial_fit, on a new {type(self).__name__}."
+        )
 
     def _keeps_moments(self) -> bool:
         return hasattr(self._method.core, "to_moments")
@@ -250,10 +268,7 @@ class Streaming(Estimator):
         if "_stream" in vars(self) or not self.__sklearn_is_fitted__():
             return vars(self).get("_stream")
         if not self._keeps_moments():
-            raise ValueError(
-                "partial_fit cannot continue from fit, which kept only some components. "
-                f"Give every chunk to partial_fit, on a new {type(self).__name__}."
-            )
+            raise ValueError(self._cannot_continue())
         summary = placement.to_host(executor.derive(self._method.core.to_moments, self.model_))
         total = summary.counts.max() if isinstance(summary, Columns) else summary.counts.sum()
         n_rows = np.asarray(np.ceil(total), np.int64)
@@ -305,7 +320,8 @@ class Streaming(Estimator):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, **extra: Any) -> Self:
         on_host = isinstance(X, np.ndarray) or hasattr(X, "iloc")
-        if not (on_host and X.ndim == 2 and len(X) > _MAX_ROWS_AT_ONCE and self._can_stream()):
+        is_long = on_host and X.ndim == 2 and len(X) > _MAX_ROWS_AT_ONCE
+        if not (is_long and self._method.reads_moments(self.__dict__)):
             return super()._fit(X, y, sample_weight)
         x, kind, stream = inputs.table(X), self._target_kind(y), None
         weights = inputs.weights(sample_weight, (len(x),))

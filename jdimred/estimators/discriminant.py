@@ -1,18 +1,14 @@
-"""`LinearDiscriminantAnalysis` and `GeneralizedDiscriminantAnalysis`."""
+"""Linear, sparse and kernel discriminant analysis."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
-import jax
 import numpy as np
-from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime import executor
-from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import (
     ClosedForms,
     Job,
@@ -25,12 +21,11 @@ from jdimred._runtime.method import (
 )
 from jdimred._tables import linear, placement, sparse
 from jdimred._tables.linear import LinearMap
-from jdimred._tables.placement import AnyArray, precision, to_numpy
-from jdimred.core import folds, gda, lda
+from jdimred.core import folds, gda, lda, sparse_lda
 from jdimred.core._solvers import discriminant, within_class
 from jdimred.estimators import _inputs as inputs
-from jdimred.estimators._base import Fitted, Projection, Schema, estimator
-from jdimred.estimators._streams import Streaming
+from jdimred.estimators._base import Fitted, Schema, estimator
+from jdimred.estimators._classifier import Classifier, StreamingClassifier
 from jdimred.estimators.kernels import (
     KERNEL_DIMS,
     OnKernel,
@@ -41,53 +36,19 @@ from jdimred.estimators.kernels import (
 )
 
 
-def decode(codes: AnyArray, classes: np.ndarray) -> AnyArray:
-    """The labels of class codes: on the device if the codes are and JAX can hold the labels."""
-    labels = classes.take(to_numpy(codes))
-    if not isinstance(codes, jax.Array) or classes.dtype.kind not in "fiub":
-        return labels
-    narrow = jax.dtypes.canonicalize_dtype(classes.dtype)
-    if np.array_equal(classes.astype(narrow), classes):
-        return jax.device_put(labels, codes.sharding)
-    with precision(np.dtype(np.float64)):
-        return jax.device_put(labels, codes.sharding)
-
-
-class Discriminant(ClassifierMixin, Projection):
+class Discriminant(Classifier):
     """A projection onto discriminant axes, and the Bayes classifier on them."""
 
-    priors: Any
     n_components: int | None
 
-    priors_ = Fitted()
-    counts_ = Fitted()
     centroids_ = Fitted(axis=-1)
     fisher_ratios_ = Fitted(axis=-1)
     explained_variance_ratio_ = Fitted(axis=-1)
     rank_ = Fitted()
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
-        if n_classes < 2:
-            raise ValueError("y must have at least 2 classes, but it has only one class.")
-        priors = self.priors
-        if isinstance(priors, str) and inputs.choice("priors, if text,", priors, ("uniform",)):
-            priors = np.ones(n_classes)
-        priors = None if priors is None else np.asarray(priors, np.float64)
-        is_valid = priors is None or np.all((priors >= 0) & (priors < np.inf))
-        if not is_valid or (priors is not None and priors.shape != (n_classes,)):
-            raise ValueError(
-                f"priors must be {n_classes} non-negative numbers, one for each class in sorted "
-                f"order, got {self.priors!r}."
-            )
-        n_components = inputs.count("n_components", self.n_components)
-        return {"n_classes": n_classes, "n_components": n_components, "priors": priors}
-
-    def _fitted(self, data: Dataset, schema: Schema) -> Any:
-        # With a class for each row, the fit would take long to find that nothing is left.
-        total = data.x.shape[0] if data.weights is None else data.weights.sum()
-        if schema.classes is not None and 1 < total == data.n_present == len(schema.classes):
-            self._require_usable(Status.TOO_LITTLE_WEIGHT, data, schema.names)
-        return super()._fitted(data, schema)
+        count = inputs.count("n_components", self.n_components)
+        return super()._settings(shape, n_classes) | {"n_components": count}
 
     def _with_own_classes(self, model: Any, schema: Any, width: int) -> tuple[Any, Schema, int]:
         """A member of a batch, without the classes that only other members have."""
@@ -103,38 +64,6 @@ class Discriminant(ClassifierMixin, Projection):
                 ]
         model = replace(model, **fields, n_components=min(width, most))
         return model, replace(schema, classes=schema.classes[present]), model.n_components
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
-        """Fit to the rows of ``X`` (n, d) and their class labels ``y`` (n,).
-
-        ``sample_weight`` holds repeat counts. A row of weight 0 is absent, even if it holds NaN.
-        """
-        return super().fit(X, y, sample_weight)
-
-    def predict(self, X: Any) -> AnyArray:
-        """The most probable class of each row."""
-        return decode(self._apply("predict", X), self.classes_)
-
-    def predict_proba(self, X: Any) -> AnyArray:
-        """The posterior probabilities (n, K), in the order of ``classes_``."""
-        return self._apply("predict_proba", X)
-
-    def predict_log_proba(self, X: Any) -> AnyArray:
-        """The logarithm of `predict_proba`, accurate where that underflows."""
-        logs = self._apply("predict_log_proba", X)
-        # A float64 model can tell from 0 the logarithm of what float32 rounds to 1.
-        with precision(logs.dtype):
-            return logs * (logs < -np.finfo(logs.dtype).eps / 2)
-
-    def decision_function(self, X: Any) -> AnyArray:
-        """The Bayes discriminants (n, K) or, for two classes, the log odds (n,) of the second."""
-        return self._apply("decision_function", X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of `predict`."""
-        predicted = to_numpy(self.predict(X))
-        weights = inputs.weights(sample_weight, predicted.shape)
-        return accuracy_score(inputs.labels(y, len(predicted)), predicted, sample_weight=weights)
 
 
 def _retry(job: Job, status: int) -> Settings:
@@ -231,7 +160,8 @@ _LDA = Method(
     dual_axes=_dual_axes,
     ignores_units=True,
     linear_outputs=folds.lda_discriminants,
-    sweeps={"shrinkage": folds.lda_shrinkages},
+    needs_rows=lambda settings: settings.get("by_folds") or settings.get("shrinkage") == "cv",
+    sweeps={"shrinkage": lda.by_shrinkage},
     closed_forms=_closed_forms,
 )
 _GDA = Method(
@@ -248,17 +178,18 @@ _GDA = Method(
 
 
 @estimator(_LDA)
-class LinearDiscriminantAnalysis(Discriminant, Streaming):
+class LinearDiscriminantAnalysis(Discriminant, StreamingClassifier):
     """Fisher's linear discriminant analysis, as a projection and as a classifier.
 
     Parameters
     ----------
     n_components : int, optional
         How many axes `transform` returns; ``min(K - 1, d)`` by default. Prediction uses all.
-    shrinkage : None, "auto" or float in [0, 1]
+    shrinkage : None, "auto", "cv" or float in [0, 1]
         The within-class covariance becomes ``(1 - s) S + s diag(S)``. None is classical LDA,
         unless there are fewer than three rows per varying column; then s is estimated, as
-        "auto" always does. 0 is always classical.
+        "auto" always does. 0 is always classical. "cv" chooses s by five-fold
+        cross-validation, which suits smooth spectra.
     priors : (K,) or "uniform", optional
         In the order of the sorted classes; the class shares by default.
     solver, store_covariance
@@ -313,20 +244,84 @@ class LinearDiscriminantAnalysis(Discriminant, Streaming):
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         inputs.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
-        settings = super()._settings(shape, n_classes)
-        if isinstance(self.shrinkage, str | None):
-            estimated = inputs.choice("shrinkage, if not a number,", self.shrinkage, (None, "auto"))
-            return settings | {"always_shrink": estimated is not None}
-        return settings | {"shrinkage": inputs.real("shrinkage", self.shrinkage, 0, 1)}
+        return super()._settings(shape, n_classes) | inputs.shrinkage(self.shrinkage, "cv")
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Add the rows of ``X`` (n, d) and their labels to those seen so far.
 
-        The result is that of one fit to all of them, and is solved for when it is first used.
-        A chunk may lack a class or bring a new one, unless ``classes`` has named them all.
-        A chunk that is refused leaves the estimator as it was.
-        """
-        return self._add(X, y, sample_weight, classes)
+_SPARSE_LDA = Method(
+    "SparseLDA",
+    sparse_lda,
+    "classes",
+    "moments",
+    memory_needed=_memory_needed,
+    linear_map=_linear_map,
+    padding=Padding(lambda *_: None, _DIMS | _LDA_DIMS),
+    axis_prefix="LD",
+    axes=_LDA.axes,
+    other_axes=_LDA.other_axes,
+    dual_axes=_dual_axes,
+    ignores_units=True,
+)
+
+
+@estimator(_SPARSE_LDA)
+class SparseLDA(Discriminant, StreamingClassifier):
+    """Discriminant axes that use few columns, for tables with many more columns than rows.
+
+    A group lasso chooses the columns, and `LinearDiscriminantAnalysis` is fitted to those.
+
+    Parameters
+    ----------
+    n_components : int, optional
+    penalty : float in (0, 1)
+        A share of the least penalty that would keep no column.
+    n_features_to_select : int, optional
+        Search for the penalty that keeps this many columns.
+    priors : (K,) or "uniform", optional
+
+    Attributes
+    ----------
+    support_ : (d,) bool
+    penalty_ : float
+    scalings_, structure_, coef_
+        As in `LinearDiscriminantAnalysis`, like its other attributes of classes and axes. They are
+        zero outside the support.
+    model_ : `jdimred.core.sparse_lda.SparseLDAModel`
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> jdimred.SparseLDA(n_features_to_select=2).fit(X, y).get_support(indices=True)
+    array([2, 3])
+    """
+
+    n_components: int | None = None
+    _: KW_ONLY
+    penalty: float = 0.3
+    n_features_to_select: int | None = None
+    priors: Any = None
+
+    means_ = Fitted()
+    xbar_ = Fitted()
+    scalings_ = Fitted()
+    structure_ = Fitted(axis=-1)
+    shrinkage_ = Fitted()
+    coef_ = Fitted(lda.coef)
+    intercept_ = Fitted(lda.intercept)
+    support_ = Fitted()
+    penalty_ = Fitted()
+
+    def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
+        count = inputs.count("n_features_to_select", self.n_features_to_select)
+        if not 0 < (penalty := inputs.real("penalty", self.penalty, 0, 1)) < 1:
+            raise ValueError(f"penalty must lie between 0 and 1, got {self.penalty!r}.")
+        if count and count > shape[1]:
+            raise ValueError(f"n_features_to_select={count} is more than n_features={shape[1]}.")
+        own = {"penalty": penalty, "n_features_to_select": count and np.asarray(count, np.int32)}
+        return super()._settings(shape, n_classes) | own
+
+    def get_support(self, indices: bool = False) -> np.ndarray:
+        """The mask (d,) of the columns that the axes use, or their ``indices``."""
+        return np.flatnonzero(self.support_) if indices else np.asarray(self.support_)
 
 
 @estimator(_GDA)

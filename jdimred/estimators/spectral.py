@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.utils.metaestimators import available_if
 
 from jdimred._numerics import eigen
@@ -60,7 +61,8 @@ def _memory_needed(job: Job) -> Need:
 
 
 def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
-    if job.settings.get("missing"):
+    is_special = job.settings.get("missing") or job.settings.get("whiten") == "zca"
+    if is_special or job.settings.get("column_weight") is not None:
         return None
     (n_rows, n_features), solver = job.shape, job.settings["solver"]
     count = job.settings["n_components"] or min(job.shape)
@@ -80,7 +82,8 @@ def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
 
 
 def _pca_map(model: Any, verb: str, x: Any) -> LinearMap | None:
-    if verb != "transform":
+    leaves_out = model.left_out is not None and model.left_out.any() and not issparse(x)
+    if verb != "transform" or leaves_out:
         return None
     # Dividing the components of a wide table by ones would take longer than applying them.
     scaled = model.whiten or np.any(model.scale != 1)
@@ -153,12 +156,7 @@ class Spectral(Projection, Invertible):
         return _SOLVERS[inputs.choice(name, getattr(self, name), _SOLVERS)]
 
     def _check_size(self, n_rows: int, n_features: int) -> None:
-        count = self._request()[0]
-        if count is not None and count > min(n_rows, n_features):
-            raise ValueError(
-                f"n_components={count} is more than min(n_samples, n_features), with "
-                f"n_samples={n_rows} and n_features={n_features}."
-            )
+        inputs.require_components(self._request()[0], n_rows, n_features)
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         count, share = self._request()
@@ -198,8 +196,12 @@ class PCA(Spectral, Density, Streaming):
         it; or None for ``min(n, d)``.
     standardize : bool
         Analyse the correlation matrix, so that the columns' units do not matter.
-    whiten : bool
-        Have `transform` give scores of unit variance.
+    whiten : bool or "zca"
+        Have `transform` give scores of unit variance. "zca" turns them back onto the d columns;
+        ``n_components_`` is then d, and ``rank_`` counts the components that were kept.
+    column_weight : (d,), optional
+        Multiplies each column's variance, as areas or a block's share do. A column of weight 0 is
+        left out, even if it holds NaN, and is 0 in every result.
     missing : None or "em"
         "em" takes NaN for a missing value. It fits probabilistic PCA to the cells there are, by
         maximum likelihood, and gives each missing value of a new row its expected value. It needs a
@@ -239,7 +241,8 @@ class PCA(Spectral, Density, Streaming):
     n_components: int | float | None = None
     _: KW_ONLY
     standardize: bool = False
-    whiten: bool = False
+    whiten: bool | str = False
+    column_weight: Any = None
     missing: str | None = None
     svd_solver: str = "auto"
     tol: float = 0.0
@@ -258,12 +261,31 @@ class PCA(Spectral, Density, Streaming):
         missing = inputs.choice("missing", self.missing, (None, "em"))
         if missing and settings["n_components"] is None:
             raise ValueError("missing='em' needs n_components to be a count, such as PCA(2).")
-        own = {"standardize": bool(self.standardize), "whiten": bool(self.whiten)}
+        own: Settings = {"standardize": bool(self.standardize), "whiten": bool(self.whiten)}
+        if isinstance(self.whiten, str):
+            own["whiten"], count = (
+                inputs.choice("whiten", self.whiten, ("zca",)),
+                self._request()[0],
+            )
+            own |= {"n_components": None, "max_rank": count and np.asarray(count, np.int32)}
+        if self.column_weight is not None:
+            weight = own["column_weight"] = np.asarray(self.column_weight, np.float64)
+            if weight.shape != shape[1:] or not np.all((weight >= 0) & (weight < np.inf)):
+                raise ValueError(f"column_weight must be {shape[1]} finite numbers, none negative.")
         return settings | own | {"missing": missing}
 
     @property
     def _missing_advice(self) -> str | None:  # type: ignore[override]
         return None if self.missing else "With missing='em', every cell there is gets used. "
+
+    def _is_nested(self) -> bool:
+        return not self.missing and self.whiten != "zca"
+
+    def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        return n_features if self.whiten == "zca" else super()._widths(model, n_rows, n_features)
+
+    def _input_width(self, model: Any, inverse: bool) -> int:
+        return super()._input_width(model, inverse and model.whitening is None)
 
     def _keeps_moments(self) -> bool:
         return not self.noise_variance_.item()
@@ -297,6 +319,14 @@ class PCA(Spectral, Density, Streaming):
     def residual(self, X: Any) -> AnyArray:
         """The squared distance (n,) of each row from the span of the components: Q, or SPE."""
         return self._apply("residual", X)
+
+    def t_squared_contributions(self, X: Any) -> AnyArray:
+        """Each variable's part (n, d) of `t_squared`."""
+        return self._apply("t_squared_contributions", X)
+
+    def residual_contributions(self, X: Any) -> AnyArray:
+        """Each variable's part (n, d) of `residual`."""
+        return self._apply("residual_contributions", X)
 
     @available_if(lambda self: self.missing is not None)
     def impute(self, X: Any) -> AnyArray:

@@ -129,7 +129,8 @@ class Bootstrap:
             errors = self.replicates[name].std(axis=0, ddof=1)
             for at in np.ndindex(errors.shape):
                 axes = [index for index, kind in zip(at, kinds, strict=True) if kind != "."]
-                variable = labels[at[kinds.index(".")]] if "." in kinds else None
+                axes = [at[0]] if kinds == ".." else axes
+                variable = labels[at[kinds.rindex(".")]] if "." in kinds else None
                 where = (axes[0] if kinds == "aa" else variable, axes[-1] if axes else None)
                 low, high = self.intervals[name]
                 rows.append((name, *where, self.estimates[name][at], errors[at], low[at], high[at]))
@@ -185,9 +186,9 @@ def bootstrap(
 
     Parameters
     ----------
-    estimator : PCA, LDA, GDA, FactorAnalysis, or `Batched` of one
+    estimator : an estimator of axes, such as PCA, or `Batched` of one
     y : (n,), optional
-        For a classifier. Rows are then resampled within each class.
+        For a classifier, rows are resampled within each class.
     align : {"auto", "match", "procrustes"}
         "match" gives each replicate's axes the order and signs of the full fit's. "procrustes"
         also rotates them, so that intervals describe the subspace and not the single axes.

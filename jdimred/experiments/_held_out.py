@@ -121,17 +121,20 @@ class HeldOut:
     def _run(self, sweep: Sweep, at: np.ndarray, members: np.ndarray, relabels: bool) -> Found:
         members, n_orders, job = members[at], len(self._orders), sweep.jobs[0]
         units = np.column_stack([members.repeat(n_orders), np.tile(range(n_orders), len(members))])
-        merges = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings) and self._merges
-        merges &= job.method.statistic == "moments" and self._study.designs[0].folds.trains is None
-        is_single, forms = self._sizes.test_rows == 1, None
-        if merges and (is_single or relabels) and not any(sweep.swept) and self._offsets is None:
+        is_plain = len(sweep.jobs) == 1 and job.method.reads_moments(job.settings)
+        is_plain &= (
+            job.method.statistic == "moments" and self._study.designs[0].folds.trains is None
+        )
+        is_single, forms, merges = self._sizes.test_rows == 1, None, is_plain and self._merges
+        only_counts = sweep.swept[0].keys() <= {_passes.COUNT} and self._offsets is None
+        if is_plain and (is_single or relabels) and only_counts:
             held_out = np.take_along_axis(self._weights[:, None], self.tests, 2).sum(axis=2)
             least = np.min(self._weights.sum(axis=1) - held_out.max(axis=1))
             forms = job.method.closed_forms(job.settings, least / self._n_features)
         with placement.precision(*(job.dtype for job in sweep.jobs)):
             if forms and is_single:
                 found = self._leaving_one_out(sweep, units, forms.leave_one_out)
-            elif forms and n_orders >= _MIN_RELABELLINGS:
+            elif forms and forms.relabelled and n_orders >= _MIN_RELABELLINGS:
                 found = self._relabelling(sweep, units, forms.relabelled)
             elif merges and self._sizes.n_folds * self._n_features**2 <= _MAX_SCATTER_CELLS:
                 found = self._by_moments(sweep, units)
@@ -216,21 +219,17 @@ class HeldOut:
 
     def _leaving_one_out(self, sweep: Sweep, units: np.ndarray, formula: Any) -> Found:
         n_folds, self.route = self._sizes.n_folds, "closed form"
-        size = placement.round_up(max(n_folds, 256))
+        size = placement.round_up(max(n_folds, 64), 4)
         places = _padded_rows(list(self.tests[:, :, 0]), size)
 
         def compute(at: np.ndarray) -> Any:
             rows = self._rows(units[at], places[self._study.design_of[units[at, 0]]])
-            return sweep.call(
-                _passes.leave_one_out, self._x, self._given(units[at], rows), formula=formula
-            )
+            given = sweep.swept, self._x, self._given(units[at], rows)
+            return sweep.call(_passes.leave_one_out, *given, formula=formula)
 
         unit_bytes = size * self._x.shape[1] * self._dtype.itemsize
         found, inexact, statuses = batches.in_chunks(compute, len(units), unit_bytes)
-        outputs = np.zeros(
-            (len(units), n_folds, 1, self.tests.shape[2], found.shape[-1]), found.dtype
-        )
-        outputs[:, :, 0, 0] = found[:, :n_folds]
+        outputs = np.array(placement.resized(found[:, :n_folds, :, None], 3, self.tests.shape[2]))
         again, folds = np.nonzero(inexact[:, :n_folds] & (statuses & FATAL == 0)[:, None])
         if len(again):
             outputs[again, folds], flags = self._refitted(sweep, units[again], folds)

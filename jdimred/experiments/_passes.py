@@ -171,11 +171,17 @@ def relabel(real: Real, x: Array, rows: Rows, *, steps: Steps, formula: Any) -> 
     return found[0][:, :, None], found[1]
 
 
-def leave_one_out(real: Real, x: Array, units: Any, *, steps: Steps, formula: Any) -> Any:
-    """For each unit: outputs (rows, K), which of them are inexact, and a status."""
+def leave_one_out(
+    real: Real, swept: Real, x: Array, units: Any, *, steps: Steps, formula: Any
+) -> Any:
+    """For each unit: outputs (rows, G, K), which of them are inexact, and a status."""
 
     def unit(start: Array, rows: Rows) -> Any:
         table = take(x, start + rows.numbers)
-        return _bound(formula, steps, real)(table, rows.y, weights=rows.weights)
+        outputs, *others = _bound(formula, steps, real)(table, rows.y, weights=rows.weights)
+        if outputs.ndim == 2:
+            return outputs[:, None], *others
+        counts = (real[0] | swept[0]).get(COUNT, outputs.shape[1])
+        return outputs[:, jnp.atleast_1d(counts) - 1], *others
 
     return jax.vmap(unit)(*units)

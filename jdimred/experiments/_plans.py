@@ -69,7 +69,7 @@ def _nested(candidates: list[list[Estimator]]) -> dict[int, int]:
     for at, steps in enumerate(zip(*candidates, strict=False)):
         counts = {getattr(step, "n_components", None) for step in steps}
         are_counts = all(isinstance(count, numbers.Integral) and count > 0 for count in counts)  # type: ignore[operator]
-        nests = all(step._method.truncate and not getattr(step, "missing", 0) for step in steps)
+        nests = all(step._is_nested() for step in steps)
         if len(counts) > 1 and are_counts and nests:
             found[at] = max(counts)  # type: ignore[type-var]
     return found  # type: ignore[return-value]

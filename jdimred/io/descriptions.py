@@ -39,7 +39,7 @@ def share_of(model: Any) -> str:
 
 def axis_title(model: Any, axis: int) -> str:
     name = axis_names(model, axis + 1)[axis]
-    is_only_axis = len(getattr(model, "classes_", ())) == 2
+    is_only_axis = len(getattr(model, "classes_", ())) == 2 and hasattr(model, "fisher_ratios_")
     if is_only_axis or not hasattr(model, "explained_variance_ratio_"):
         return name
     return f"{name} ({float(model.explained_variance_ratio_[axis]):.1%} of {share_of(model)})"
@@ -52,6 +52,10 @@ def variable_names(model: Any) -> np.ndarray:
 
 def loading_matrix(model: Any) -> tuple[np.ndarray, str]:
     """How each variable relates to each axis (d, k), and the name of that measure."""
+    if hasattr(model, "x_structure_"):
+        return attribute(model, "A loading plot", "x_structure_"), "Correlation"
+    if hasattr(model, "x_loadings_"):
+        return attribute(model, "A loading plot", "x_loadings_"), "Loading"
     if hasattr(model, "loadings_"):
         is_correlation = getattr(model, "standardize", False)
         matrix = attribute(model, "A loading plot", "loadings_")

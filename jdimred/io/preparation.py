@@ -40,13 +40,15 @@ class Levels:
 class Preparation:
     """The rules that make a model's columns, then an optional fitted `StandardScaler`.
 
-    ``label`` and ``row_names`` name the columns that are carried over to the results.
+    ``label`` and ``row_names`` name the columns that are carried over to the results, and
+    ``targets`` those that a regression predicts.
     """
 
     rules: list[Numbers | Levels]
     label: str | None = None
     row_names: str | None = None
     scaler: Any = None
+    targets: list[str] | None = None
 
     @property
     def names(self) -> list[str]:

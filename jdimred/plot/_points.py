@@ -169,6 +169,8 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     """
     labels = descriptions.attribute(model, "regions", "classes_")
     in_data = model.n_features_in_ == 2
+    if not (in_data or hasattr(model, "fisher_ratios_")):
+        raise ValueError(f"The regions of {type(model).__name__} are drawn only for two columns.")
     z = np.asarray(x, np.float64) if in_data else descriptions.project(model, x, (0, 1))
     ax = _style.frame(ax)
     classes = _classes.scatter(ax, z, y, labels)

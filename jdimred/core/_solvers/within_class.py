@@ -20,8 +20,10 @@ from jdimred._numerics.indexing import noise
 from jdimred._numerics.linalg import conjugate_gradients
 from jdimred._numerics.models import Status, flag
 from jdimred._numerics.stages import cond_if_any, rules_out
+from jdimred._numerics.table import Residuals, Table
 from jdimred._numerics.tuning import current
 from jdimred.core._solvers.discriminant import Classes
+from jdimred.core.moments import Moments
 
 ROWS_PER_COLUMN = 3
 # As in MASS: along a direction with less variance than this, the columns count as dependent.
@@ -59,6 +61,22 @@ class Operator(Protocol):
     gram_times: Callable[[Array], Array]
 
 
+def correlation(moments: Moments, residuals: Residuals | None) -> Any:
+    """``R``, or its rows if the ``residuals`` stand in for a full scatter."""
+    if residuals is not None:
+        return residuals.standardised(moments)
+    if moments.is_diagonal:
+        raise ValueError("This needs the full scatter; fit the moments with diagonal=False.")
+    norm = reciprocal(safe_sqrt(moments.scaled_squares))
+    return moments.scaled_scatter * norm * norm[:, None]
+
+
+def summarise(table: Table, n_classes: int = 1) -> tuple[Moments, Residuals | None]:
+    """The arguments of `correlation`."""
+    moments = table.moments(n_classes, diagonal=not table.forms_scatter)
+    return moments, None if table.forms_scatter else table.residuals(moments)
+
+
 def is_wide(within: Array) -> bool:
     return within.shape[0] < within.shape[1]
 
@@ -77,7 +95,7 @@ def times(within: Array | Operator, rows: Array) -> Array:
     return matmul(inner(rows, within) if is_wide(within) else rows, within)
 
 
-def _estimate(sum_of_squares: Array, n_active: Array, divisor: Array) -> Array:
+def estimated_shrinkage(sum_of_squares: Array, n_active: Array, divisor: Array) -> Array:
     """Oracle approximating shrinkage: Chen, Wiesel, Eldar and Hero (2010), equation 23."""
     correction = 2 * reciprocal(n_active)
     above = (1 - correction) * sum_of_squares + n_active**2
@@ -99,7 +117,7 @@ def _shrinkage(
         return jnp.asarray(rule.shrinkage, size.dtype)
 
     def estimated() -> Array:
-        return _estimate(squares(), size, classes.divisor)
+        return estimated_shrinkage(squares(), size, classes.divisor)
 
     needed = rule.always_shrink | (jnp.sum(classes.counts) < ROWS_PER_COLUMN * size)
     return (

@@ -257,6 +257,8 @@ class Batched(BaseEstimator):
     predict_proba, predict_log_proba = _verb("predict_proba"), _verb("predict_log_proba")
     score_samples, t_squared = _verb("score_samples"), _verb("t_squared")
     residual, impute = _verb("residual"), _verb("impute")
+    t_squared_contributions = _verb("t_squared_contributions")
+    residual_contributions = _verb("residual_contributions")
 
     @_has("fit_transform")
     def fit_transform(self, xs: Any, ys: Any = None, sample_weight: Any = None) -> Any:

@@ -198,5 +198,6 @@ def encoded(
         for index, part in zip(usable, np.split(codes, ends[:-1]), strict=True):
             labels[index] = part
     dtype = placement.result_dtype(like_member(members.xs, usable[0] if usable.size else 0))
-    schema = Schema(*members.common_columns(), classes, dtype, n_targets)
+    is_vector = n_targets == 1 and np.ndim(per_member("ys", ys, len(members))[usable[0]]) == 1
+    schema = Schema(*members.common_columns(), classes, dtype, n_targets, is_vector)
     return Batch(members.xs, labels, weights), schema

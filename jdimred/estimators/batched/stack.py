@@ -14,9 +14,9 @@ from jdimred._runtime.executor import Group
 from jdimred._tables import placement
 from jdimred.estimators import _alignment as alignment, _messages as messages
 from jdimred.estimators._base import Fitted, Schema
+from jdimred.estimators._classifier import decode
 from jdimred.estimators.batched.groups import STACKED_STEPS
 from jdimred.estimators.batched.members import Members
-from jdimred.estimators.discriminant import decode
 
 FILLERS = {"f": np.nan, "i": -1, "b": False}
 
@@ -135,6 +135,8 @@ class Stack:
                 values = batches.apply(function, group, members.xs, (size, width), inverse)
                 if verb == "transform":
                     values = placement.resized(values, 2, int(self.n_outputs.max()))
+                if verb == "predict" and self.schema.is_vector:
+                    values = batches.take(values, (..., 0))
                 if members.stacked:
                     values = placement.resized(values, 1, int(n_rows[0]))
                 parts.append((served[chosen], values))

@@ -33,6 +33,7 @@ class Choices:
     text: Sequence[str] = ()
     numbers: Sequence[str] = ()
     for_correlations: bool = False
+    targets: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Prepared:
     row_names: np.ndarray | None
     preparation: Preparation
     steps: dict[str, list[str]]
+    targets: pd.DataFrame | None = None
 
     def scaled(self, scaler: Any) -> "Prepared":
         preparation = replace(self.preparation, scaler=scaler)
@@ -155,13 +157,19 @@ def prepare(table: Sheet, choices: Choices | None = None) -> Prepared:
     choices = choices or Choices()
     label = None if choices.label is None else table.find([choices.label])[0]
     drop, text, numbers = map(table.find, (choices.drop, choices.text, choices.numbers))
-    choices = Choices(label, drop, text, numbers, choices.for_correlations)
+    choices = replace(choices, label=label, drop=drop, text=text, numbers=numbers)
+    targets = {
+        name: columns.measurements(table, name, columns.parse(table, name))
+        for name in table.find(choices.targets)
+    }
     labels = None if label is None else columns.labels(table, label, label in text)
 
     matrix, aside = _Matrix(table), defaultdict(list)
     rules: list[Numbers | Levels] = []
     outcome: Numbers | Levels | str
-    places = {name: at for at, name in enumerate(table.columns) if name not in (label, *drop)}
+    places = {
+        name: at for at, name in enumerate(table.columns) if name not in (label, *drop, *targets)
+    }
     table.note("Set aside, as asked", drop)
     with _parsing(table, [name for name in places if name not in text]) as parsed:
         for name, at in places.items():
@@ -179,7 +187,11 @@ def prepare(table: Sheet, choices: Choices | None = None) -> Prepared:
     if not rules:
         raise ValueError(f"There are no columns to analyse. {'. '.join(described(table.steps))}")
     namer = next(iter(aside[columns.NAMES] + aside[columns.DATES]), None)
-    return matrix.finish(Preparation(rules, label, namer), labels, _row_names(table, namer))
+    preparation = Preparation(
+        rules, label, namer, targets=[*targets] or (label and [label]) or None
+    )
+    data = matrix.finish(preparation, labels, _row_names(table, namer))
+    return replace(data, targets=pd.DataFrame(targets)) if targets else data
 
 
 def prepare_like(table: Sheet, preparation: Preparation, text_labels: bool = True) -> Prepared:
