@@ -59,10 +59,10 @@ def install(extras, environment=ENVIRONMENT):
 
 def main(command="--help", *rest):
     if command == "test":
-        install("cli,dev")
+        install("cli,dev,formats")
         module("pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile", *rest, cwd=ROOT)
     elif command == "lint":
-        install("cli,dev")
+        install("cli,dev,formats")
         for tool in (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",)):
             module(*tool, cwd=ROOT)
     elif command == "bench":

@@ -11,6 +11,8 @@ from .estimators.diagnostics import (
     bartlett_sphericity as bartlett_sphericity,
     kmo as kmo,
     parallel_analysis as parallel_analysis,
+    polychoric as polychoric,
+    reliability as reliability,
     vif as vif,
 )
 from .estimators.discriminant import (

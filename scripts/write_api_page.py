@@ -21,6 +21,10 @@ INTRODUCTION = """# API
 `python3 run.py script write_api_page` writes this page from the docstrings. In shapes, n counts
 rows, d columns, k axes and K classes. Examples take `jdimred`, its `core` and `plot`, and
 scikit-learn's `load_iris` and `load_wine` as imported.
+
+An estimator accepts every keyword of the class of scikit-learn or umap-learn that it replaces.
+Those under "No effect" only tune that library's solver. Those under "Only the default" would change
+the result, and any other value is refused by name.
 """
 
 
@@ -78,6 +82,9 @@ def entry(name, item, aliases=()):
     blocks = [f"### {name}", f"```text\n{signature}\n```", *described(item)]
     blocks += [f"Also named `{alias}`." for alias in aliases]
     if inspect.isclass(item):
+        for title, names in (("No effect", "_unused"), ("Only the default", "_refused")):
+            if found := getattr(item, names, None):
+                blocks.append(f"**{title}:** {', '.join(f'`{own}`' for own in found)}")
         calls = [f"`{call(own, getattr(item, own))}`" for own in methods(item)]
         blocks.append(f"**Methods:** {', '.join(calls)}")
     return blocks

@@ -8,6 +8,7 @@ to rewrite one that has not been released, delete it first.
 
 import copy
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from sklearn.pipeline import make_pipeline
 
 import jdimred as jd
 from jdimred.io import saved, tables
+from jdimred.io.preparation import Ranks
 
 FOLDER = Path(__file__).parents[1] / "tests/data/saved"
 METHODS = ("transform", "predict", "predict_proba", "get_feature_names_out")
@@ -36,7 +38,8 @@ def batch():
 def from_the_command_line():
     data = tables.prepare(tables.read("iris"), tables.Choices(drop=["Petal.Width"]))
     model = jd.PCA(2).fit(data.features)
-    model.preparation_ = data.preparation
+    ranks = Ranks("Sepal.Length", 2.0, {"never": 1.0, "often": 2.0})
+    model.preparation_ = replace(data.preparation, rules=[ranks, *data.preparation.rules[1:]])
     return model
 
 
@@ -47,6 +50,7 @@ CASES = {
     "GeneralizedDiscriminantAnalysis": lambda: jd.GDA().fit(X, Y),
     "FactorAnalysis": lambda: jd.FactorAnalysis(1, "minres").fit(X.iloc[:, :1].to_numpy() + NOISE),
     "PLSRegression": lambda: jd.PLSRegression().fit(X, NOISE.iloc[:, 0]),
+    "PCA-rotated": lambda: jd.PCA(2, rotation="varimax", column_weight=[1, 1, 2, 0]).fit(X),
     "PLSDA": lambda: jd.PLSDA().fit(X, Y),
     "CCA": lambda: jd.CCA().fit(X, NOISE),
     "QuadraticDiscriminantAnalysis": lambda: jd.QDA(pooling=0.5).fit(X, Y),

@@ -82,8 +82,8 @@ def test_a_matrix_is_not_taken_for_observations(triangle):
     matrix = np.where(np.eye(4), 1, np.outer(loadings, loadings))
     shown = np.where(np.tri(4), matrix, np.nan) if triangle else matrix
     pd.DataFrame(shown, [*"abcd"], [*"abcd"]).to_csv("r.csv")
-    for command in ("pca", "fa"):
-        assert "fa FILE --n-samples" in run(f"{command} r.csv", status=1)
+    assert "fa FILE --n-samples" in run("fa r.csv", status=1)
+    assert f"{np.linalg.eigvalsh(matrix)[-1] / 4:.4f}" in run("pca r.csv")
     run("fa r.csv --n-samples 200 --no-figures --out out")
     close(pd.read_csv("out/loadings.csv")["F1"], loadings, 1e-5)
 
@@ -187,7 +187,9 @@ def test_a_batch_goes_on_past_a_bad_file():
     IRIS.to_csv("in/a.csv", index=False)
     IRIS.replace(4.9, "about 5").to_csv("in/b.csv", index=False)
     IRIS.iloc[10:].to_parquet("in/a.parquet")
+    IRIS.to_json("in/c.json")
     output = run("lda in --label Species --out out --no-figures", status=1)
+    assert "not known to be tables: c.json" in output
     assert re.search(r"^Error: in/b.csv: Row 3, column 'Sepal.Length': 'about 5'", output, re.M)
     assert re.search(r"in/a.csv +150 +4 +2 +99.1% +100.0% +98.0%", output)
     assert listing() == ["a", "a-2", "comparison.csv"]

@@ -1,10 +1,23 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from scipy.spatial.distance import pdist
 
-from jdimred import GDA, LDA, PCA, RFE, Batched, VarianceThreshold, parallel_analysis, plot
+from jdimred import (
+    GDA,
+    LDA,
+    PCA,
+    RFE,
+    Batched,
+    VarianceThreshold,
+    control_limits,
+    parallel_analysis,
+    plot,
+)
 from tests.helpers import close, frame
 
 IRIS = frame("iris")
@@ -96,7 +109,7 @@ def test_a_large_map_is_shuffled_and_named_where_each_class_is_dense(ax, rng):
     (points,) = plot.embedding(z, y, ax=ax).collections
     assert points.get_sizes() < 1
     assert len(np.unique(points.get_facecolors()[-20:], axis=0)) == 2
-    close([own.get_position() for own in ax.texts], [[0, 0], [20, 20]], 0.05)
+    close([own.xy for own in ax.texts], [[0, 0], [20, 20]], 0.05)
 
 
 def test_a_selection_path_names_each_step(ax):
@@ -141,3 +154,34 @@ def test_a_figure_that_cannot_be_drawn_says_why(pca, lda, ax):
         plot.scree(lda, parallel=True, ax=ax)
     with pytest.raises(ValueError, match="not fitted"):
         plot.scree(Batched(PCA()), ax=ax)
+
+
+def test_loadings_of_wavelengths_are_lines(ax, rng):
+    x = pd.DataFrame(rng.standard_normal((60, 5)), columns=[900, 902, 904, 906, 1670])
+    for table in (x, x.rename(columns=str)):
+        model = PCA(2).fit(table)
+        close(
+            plot.loadings(model, ax=ax).lines[-1].get_xydata().T, [x.columns, model.loadings_[:, 1]]
+        )
+
+
+def test_categories_keep_their_order_and_25_get_keys_of_their_own(ax, rng):
+    y = pd.Series(pd.Categorical(np.arange(5000) % 25, np.arange(25)[::-1]))
+    legend = plot.embedding(rng.standard_normal((5000, 2)), y, ax=ax).get_legend()
+    assert texts(legend.get_texts()) == [*map(str, range(24, -1, -1))]
+    assert min(pdist([to_rgb(own.get_color()) for own in legend.legend_handles])) > 0.15
+    assert all((own.arrow_patch is None) == (own.xy == own.xyann) for own in ax.texts)
+    assert any(own.arrow_patch for own in ax.texts)
+    assert not plot.embedding(
+        X, Y.factorize()[0], color="scale", ax=Figure().subplots()
+    ).get_legend()
+
+
+def test_a_control_chart_and_the_cause_of_an_alarm(ax):
+    limits, new = control_limits(PCA(2, standardize=True), X[:50]), X[:9].copy()
+    new.loc[4, "Petal.Width"] = 2
+    line = plot.control_chart(limits, new, ax=ax).lines[1]
+    close(line.get_ydata(), limits.pca.residual(new) / limits.residual)
+    assert np.flatnonzero(line.get_markevery()).tolist() == [4]
+    bars = plot.contributions(limits, new, 4, ax=Figure().subplots()).containers[1]
+    close(sum(bar.get_width() for bar in bars), line.get_ydata()[4])

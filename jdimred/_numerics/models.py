@@ -58,6 +58,8 @@ class Status(enum.IntFlag):
     """Pairwise correlations were changed to make their matrix positive definite."""
     TIED = 1 << 23
     """Two axes have one eigenvalue. Any rotation of them is as good, so they have no derivative."""
+    MANY_LEVELS = 1 << 24
+    """A column has more than ``n_levels`` values, and was taken as continuous."""
 
 
 FATAL = (1 << 16) - 1

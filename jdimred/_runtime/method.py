@@ -117,7 +117,8 @@ class Method:
         What ``fit_moments`` reads: the scatter, each class's own, or each column's moments.
     needs_rows : callable
         ``needs_rows(settings)`` says that the statistic is not enough, as with missing values.
-    reads_sparse : bool
+    reads_sparse, densifies : bool
+        Whether it takes a sparse table as it is, or else a dense copy of one.
     sparse_settings : callable
         ``sparse_settings(job)`` gives those that differ for a sparse table.
     retry : callable
@@ -157,6 +158,7 @@ class Method:
     target: str = "none"
     statistic: str | None = None
     reads_sparse: bool = False
+    densifies: bool = False
     needs_rows: Callable[[Settings], Any] = lambda own: own.get("pairwise") or own.get("missing")
     sparse_settings: Callable[["Job"], Settings] = lambda job: {}
     retry: Callable[["Job", int], Settings | None] = in_float64

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_regressor
+from sklearn.utils import get_tags
 
 from jdimred.cli.result import Listing, Result, add_estimates, add_predictions, by_axis
 from jdimred.io import load, tables
@@ -29,7 +30,7 @@ def _preparation(model: Any, table: tables.Sheet, label: str | None) -> Preparat
     if kept is not None and kept.final_names == names:
         return dataclasses.replace(kept, label=label or kept.label)
     if not names:
-        names = [name for name in table.columns if name != label]
+        names = table.matrix_names or [name for name in table.columns if name != label]
         if len(names) != model.n_features_in_:
             raise ValueError(
                 f"The model was fitted without column names, so the file must have exactly its "
@@ -42,7 +43,12 @@ def _preparation(model: Any, table: tables.Sheet, label: str | None) -> Preparat
 def apply(model: Any, table: tables.Sheet, label: str | None) -> Result:
     preparation = _preparation(model, table, label)
     has_text_classes = np.asarray(getattr(model, "classes_", [""])).dtype.kind not in "fiu"
-    data = tables.prepare_like(table, preparation, has_text_classes)
+    data = tables.prepare_like(
+        table,
+        preparation,
+        has_text_classes,
+        get_tags(model).input_tags.sparse and preparation.scaler is None,
+    )
     x = data.features if hasattr(model, "feature_names_in_") else data.features.to_numpy()
     projected = [*by_axis(model, model.transform(x)).items()]
     result = Result(type(model).__name__, data, model, scores=lambda: projected, is_new_model=False)

@@ -15,7 +15,7 @@ import jdimred
 from jdimred.cli.options import Files, Training, with_shared
 
 app = typer.Typer(
-    help="Dimensionality reduction of tables: CSV, TSV, Parquet, xlsx, npy or npz.",
+    help="Dimensionality reduction of tables: CSV, xlsx, Parquet, NumPy, ARFF and more.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -42,7 +42,9 @@ Seed = Annotated[int | None, Option(min=0, metavar="N", help="Without it, a fixe
 Targets = Annotated[list[str] | None, Option(metavar="COLUMN", help="Of y. May be repeated.")]
 Components = Annotated[int | None, _count("How many components; by default, cross-validated.")]
 Share = Annotated[float, Option(min=0, max=1, metavar="SHARE")]
-Rotation = Literal["none", "varimax", "quartimax", "equamax", "promax", "oblimin", "geomin"]
+Rotation = Literal[
+    "none", "varimax", "quartimax", "equamax", "promax", "oblimin", "geomin", "bifactor"
+]
 Search = Literal["forward", "backward", "rfe", "forest", "score", "variance", "vif"]
 
 
@@ -67,7 +69,12 @@ def _fits(declared: Callable[..., None]) -> None:
 
 
 @_fits
-def pca(shared: Training, k: AxesOrShare = None, standardize: Standardize = False) -> None:
+def pca(
+    shared: Training,
+    k: AxesOrShare = None,
+    standardize: Standardize = False,
+    rotation: Rotation = "none",
+) -> None:
     """Principal components: the directions of most variance."""
 
 
@@ -135,7 +142,9 @@ def fa(
     shared: Training,
     k: Annotated[int | None, _count("How many factors; by default, parallel analysis.")] = None,
     rotation: Rotation = "varimax",
-    method: Literal["ml", "minres"] = "ml",
+    method: Literal["ml", "minres", "pa"] = "ml",
+    correlation: Literal["pearson", "polychoric"] = "pearson",
+    n_init: Annotated[int, Option(min=1, metavar="N", help="How many starts to try.")] = 1,
     n_samples: Annotated[int | None, Option(min=3, metavar="N", help=_MATRIX)] = None,
 ) -> None:
     """Factor analysis: the common causes behind correlations."""

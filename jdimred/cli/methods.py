@@ -29,6 +29,8 @@ def _labels(data: Prepared) -> Any:
 
 
 def _unequal_scales(data: Prepared) -> list[str]:
+    if hasattr(data.features, "sparse"):
+        return []
     variances = np.array([column.var() for column in data.features.to_numpy().T])
     top, varying = int(variances.argmax()), variances[variances > 0]
     dominates = variances[top] >= 0.9 * variances.sum()
@@ -77,10 +79,25 @@ def _count(data: Prepared, k: float | None) -> float:
     return min(_DEFAULT_AXES, *data.features.shape) if k is None else k
 
 
-def pca(data: Prepared, k: float | None, standardize: bool) -> Result:
-    model = jdimred.PCA(_count(data, k), standardize=standardize).fit(data.features)
-    result = with_axes("PCA", data, model, {"Variance": model.explained_variance_})
-    result.cautions += [] if standardize else _unequal_scales(data)
+def _without_rows(result: Result) -> None:
+    """A matrix has no scores."""
+    result.scores = None
+    result.figures = {
+        name: own for name, own in result.figures.items() if name in ("loadings", "scree")
+    }
+
+
+def pca(
+    data: Prepared, k: float | None, standardize: bool, rotation: Any, is_matrix: bool = False
+) -> Result:
+    model = jdimred.PCA(_count(data, k), standardize=standardize, rotation=rotation)
+    (model.fit_correlation if is_matrix else model.fit)(data.features)
+    title = "PCA of a correlation or covariance matrix" if is_matrix else "PCA"
+    result = with_axes(title, data, model, {"Variance": model.explained_variance_})
+    if is_matrix:
+        _without_rows(result)
+    elif not standardize:
+        result.cautions += _unequal_scales(data)
     return result
 
 
@@ -129,10 +146,22 @@ def _simulated(source: dict[str, Any], n_columns: int) -> Any:
     return None if n_columns > _MAX_SIMULATED_COLUMNS else jdimred.parallel_analysis(**source)
 
 
-def fa(data: Prepared, k: int | None, rotation: Any, method: str, n_samples: int | None) -> Result:
+def fa(
+    data: Prepared,
+    k: int | None,
+    rotation: Any,
+    method: str,
+    correlation: str,
+    n_init: int,
+    n_samples: int | None,
+) -> Result:
     x = data.features
     missing = "pairwise" if n_samples is None and x.isna().any(axis=None) else None
-    source: Any = {"correlation": x} if n_samples else {"x": x, "missing": missing}
+    source: Any = (
+        {"correlation": x}
+        if n_samples
+        else {"x": x, "missing": missing, "correlation": correlation}
+    )
     source["n_samples"] = n_samples
     noise, cautions = None if k else _simulated(source, x.shape[1]), []
     if k is None:
@@ -140,7 +169,9 @@ def fa(data: Prepared, k: int | None, rotation: Any, method: str, n_samples: int
             raise ValueError(f"Above {_MAX_SIMULATED_COLUMNS} columns, pass -k for the factors.")
         k = max(noise.n_components, 1)
         cautions.append(f"Parallel analysis finds {noise.n_components} factor(s); -k overrides it.")
-    model = jdimred.FactorAnalysis(k, method, rotation, missing=missing)
+    model = jdimred.FactorAnalysis(
+        k, method, rotation, missing=missing, correlation=correlation, n_init=n_init
+    )
     if n_samples:
         model.fit_correlation(x, n_samples)
     else:
@@ -149,15 +180,27 @@ def fa(data: Prepared, k: int | None, rotation: Any, method: str, n_samples: int
     result = with_axes("Factor analysis", data, model, {"Variance": model.factor_variance_})
     result.cautions += cautions
     result.listings["loadings"].columns["Uniqueness"] = model.uniquenesses_
-    for name in ("chi_square", "dof", "p_value", "rmsea", "tli", "bic"):
-        result.facts[name] = getattr(model, f"{name}_")
-    if missing:
-        result.facts["corrected_chi_square"] = model.corrected_chi_square_
+    tests = ["chi_square", "dof", "p_value", "rmsea", "tli", "bic"] + [
+        "corrected_chi_square"
+    ] * bool(missing)
+    if correlation == "polychoric":
+        tests, data.steps["Polychoric correlations, which have no chi-square test"] = [], [*x]
+    result.facts |= {name: getattr(model, f"{name}_") for name in [*tests, "srmr"]}
+    counts, alpha, omega = model.reliability_.T
+    scales = {
+        "Items": counts.astype(int),
+        "Alpha": alpha,
+        "Omega": omega,
+        "Determinacy": model.determinacy_,
+    }
+    result.listings["reliability"] = Listing(
+        "Scale", descriptions.axis_names(model, k), scales, ".3f"
+    )
     if not np.array_equal(model.factor_correlation_, np.eye(k)):
         between = by_axis(model, model.factor_correlation_)
         result.listings["factor_correlations"] = Listing("Correlation", [*between], between, "z.3f")
     if n_samples:
-        result.scores, result.figures = None, {"loadings": result.figures["loadings"]}
+        _without_rows(result)
     result.figures.pop("scree", None)
     if x.shape[1] <= _MAX_SIMULATED_COLUMNS:
         result.figures["scree"] = lambda plot: plot.scree(noise or _simulated(source, x.shape[1]))

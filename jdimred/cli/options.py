@@ -42,6 +42,7 @@ def _columns(purpose: str) -> Any:
 
 _FILES = Argument(metavar="FILE", help="Tables, folders of them, iris or usarrests.")
 _HEADER = _option("ROW", "The row of column names; 0 for none.", least=0)
+_LEVELS = _option("A,B,C", "Answers in words, from low to high. May be repeated.")
 _NUMBER = _columns("Keep a column that looks like IDs or dates.")
 
 
@@ -58,6 +59,8 @@ class Files:
     header: Annotated[int | None, _HEADER] = None
     encoding: Annotated[str, _option("NAME", "That of a text file.", _encoding)] = "utf-8"
     sheet: Annotated[str | None, _option("NAME", "The xlsx's sheet, or the npz's array.")] = None
+    transpose: Annotated[bool, Option("--transpose", help="Samples are in columns.")] = False
+    na: Annotated[list[str] | None, _option("VALUE", "A code for missing. May be repeated.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +70,7 @@ class Training(Files):
     drop: Annotated[list[str] | None, _columns("Set a column aside.")] = None
     text: Annotated[list[str] | None, _columns("Take a column's values as categories.")] = None
     number: Annotated[list[str] | None, _NUMBER] = None
+    levels: Annotated[list[str] | None, _LEVELS] = None
     figures: Annotated[bool, Option(help="Draw figures under --out.")] = True
 
 

@@ -16,6 +16,7 @@ from jdimred.cli.options import Files, Training
 from jdimred.cli.result import Result
 from jdimred.io import tables
 
+_SPARSE = ("pca", "svd", "lda")
 Analysis = Callable[[tables.Sheet, str], Result]
 
 
@@ -44,6 +45,10 @@ def _sources(given: list[str]) -> list[str]:
             sources.append(source)
         elif found:
             sources += map(str, found)
+            others = (own.name for own in path.iterdir() if own.is_file() and own not in found)
+            if skipped := sorted(name for name in others if not name.startswith((".", "~$"))):
+                step = f"Skipped in {source}, as not known to be tables"
+                summary.show_lines(*tables.described({step: skipped}))
         else:
             raise ValueError(f"The folder {source} holds no tables.")
     return list(dict.fromkeys(sources))
@@ -86,7 +91,8 @@ def _read(shared: Files, source: str) -> tables.Sheet:
 
 def _choices(shared: Training, source: str) -> tables.Choices:
     label = shared.label or (None if Path(source).is_file() else tables.BUNDLED.get(source))
-    return tables.Choices(label, shared.drop or (), shared.text or (), shared.number or ())
+    named = shared.drop or (), shared.text or (), shared.number or ()
+    return tables.Choices(label, *named, levels=shared.levels or ())
 
 
 def _one(shared: Files, source: str, folder: Path | None, analyse: Analysis, run: dict) -> Result:
@@ -149,8 +155,10 @@ def fit(shared: Training, command: str, settings: dict[str, Any]) -> int:
 
     def analyse(table: tables.Sheet, source: str) -> Result:
         choices = replace(_choices(shared, source), for_correlations=command == "fa")
-        choices = replace(choices, targets=settings.get("target") or ())
+        choices = replace(choices, targets=settings.get("target") or (), sparse=command in _SPARSE)
         is_matrix = command in ("pca", "fa") and tables.complete_matrix(table)
+        if is_matrix and command == "pca":
+            return method(tables.prepare(table, choices), is_matrix=True, **settings)
         if is_matrix and not settings.get("n_samples"):
             raise ValueError(
                 "This is a correlation or covariance matrix, not a table of observations. "

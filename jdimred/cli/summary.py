@@ -26,6 +26,7 @@ _TITLES = {
     "dof": "Degrees of freedom",
     "p_value": "p",
     "rmsea": "RMSEA",
+    "srmr": "SRMR",
     "tli": "TLI",
     "bic": "BIC",
     "kl_divergence": "KL divergence",

@@ -213,6 +213,24 @@ def predict(model: CCAModel, x: ArrayLike) -> Array:
 
 
 @jit
+def inverse_transform(model: CCAModel, z: ArrayLike) -> Array:
+    """The regression (n, d) of ``x`` on its scores ``z`` (n, k)."""
+    return inner(as_rows(z, model.n_components), model.x_structure) * model.x_std + model.x_mean
+
+
+@jit
+def coef(model: CCAModel) -> Array:
+    """The slopes (t, d) of `predict`."""
+    return inner(model.y_loadings, model.x_weights)
+
+
+@jit
+def intercept(model: CCAModel) -> Array:
+    """`predict` at the origin, (t,)."""
+    return model.y_mean - matmul(coef(model), model.x_mean)
+
+
+@jit
 def wilks_lambda(model: CCAModel) -> Array:
     """The product (k,) of ``1 - correlation^2`` over each pair and all later ones."""
     return jnp.exp(model.log_wilks)

@@ -1,5 +1,6 @@
 """Correlation matrices: of complete rows, of rows with missing values, or as given."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdimred._numerics import eigen, linalg, models
 from jdimred._numerics.arithmetic import eps, matmul, mirrored, reciprocal, safe_sqrt, with_diagonal
-from jdimred._numerics.models import Status, flag, model, nan_if_fatal, static, unless_fatal
+from jdimred._numerics.models import (
+    Status,
+    flag,
+    is_fatal,
+    model,
+    nan_if_fatal,
+    static,
+    unless_fatal,
+)
 from jdimred._numerics.moments import Tile, is_coarse, residual_dof
 from jdimred._numerics.stages import cond_if_any, jit, staged
 from jdimred._numerics.table import Table, as_rows, as_table, require_square, working_dtype
@@ -39,6 +48,9 @@ class Correlation:
     status : int
     pair_counts : (d, d) or None
         For pairwise correlations, the weight behind each.
+    levels, thresholds : (d, L) and (d, L - 1), or None
+        For polychoric correlations, each column's values and where they cut a normal variable. Both
+        are filled up with infinity, which is all that a continuous column has.
     """
 
     mean: Array = models.location()
@@ -50,6 +62,8 @@ class Correlation:
     status: Array
     data_eps: float = static()
     pair_counts: Array | None = None
+    levels: Array | None = None
+    thresholds: Array | None = None
 
     @property
     def rounding(self) -> Array:
@@ -113,19 +127,26 @@ def _from_pairs(
     norms = reciprocal(safe_sqrt(jnp.where(defined, scatters, 0)))
     matrix = with_diagonal((products - firsts * means.T) * norms * norms.T, varies)
     matrix = (matrix + matrix.T) / 2
-    indefinite = is_indefinite(matrix, data_eps)
-    smooth = cond_if_any(indefinite, lambda: _smoothed(matrix), matrix)
-    smoothing = jnp.where(indefinite, jnp.max(jnp.abs(smooth - matrix)), 0)
 
     status = unless_fatal(status, flag(~jnp.isfinite(products), Status.NON_FINITE))
     status = residual_dof(total, status, 1)[1]
     unpaired = ~defined & varies & varies[:, None]
-    flags = flag(unpaired, Status.TOO_FEW_PAIRS) | flag(smoothing > 0, Status.SMOOTHED)
-    status = unless_fatal(status, flags)
+    status = unless_fatal(status, flag(unpaired, Status.TOO_FEW_PAIRS))
     mean = centre + jnp.diagonal(means) * unit
     scale = varies * unit * safe_sqrt(jnp.diagonal(scatters * reciprocal(counts)))
-    parts = (mean, scale, smooth, total[0], jnp.min(counts), smoothing, status)
-    return nan_if_fatal(Correlation(*parts, data_eps, counts))
+    parts = (mean, scale, matrix, total[0], jnp.min(counts), 0 * total[0], status)
+    return Correlation(*parts, data_eps, counts)
+
+
+@jit
+def made_definite(found: Correlation) -> Correlation:
+    """Smoothed, and flagged ``SMOOTHED``, if the matrix has a negative eigenvalue."""
+    matrix = found.matrix
+    indefinite = is_indefinite(matrix, found.data_eps) & ~is_fatal(found.status)
+    smooth = cond_if_any(indefinite, lambda: _smoothed(matrix), matrix)
+    smoothing = jnp.where(indefinite, jnp.max(jnp.abs(smooth - matrix)), 0)
+    status = unless_fatal(found.status, flag(smoothing > 0, Status.SMOOTHED))
+    return nan_if_fatal(replace(found, matrix=smooth, smoothing=smoothing, status=status))
 
 
 @staged
@@ -146,8 +167,11 @@ def fit(
 
 
 def of_rows(table: Table, pairwise: bool) -> Correlation:
-    if not pairwise:
-        return fit_moments(table.moments())
+    return made_definite(of_pairs(table)) if pairwise else fit_moments(table.moments())
+
+
+def of_pairs(table: Table) -> Correlation:
+    """Each correlation from the rows that have both columns, as it comes."""
     total, _, status = table.class_counts(1)
     centre, unit = columns.column_centres(table)
     sums = table.sum(Partial(_pair_sums, centre, unit))

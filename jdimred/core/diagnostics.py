@@ -12,6 +12,7 @@ from jdimred._numerics import eigen, linalg
 from jdimred._numerics.arithmetic import matmul, reciprocal, safe_sqrt, with_diagonal
 from jdimred._numerics.stages import cond_if_any, jit
 from jdimred._numerics.tuning import current
+from jdimred.core import polychoric
 from jdimred.core.correlation import Correlation, fit as correlations_of, log_determinant
 
 
@@ -99,7 +100,8 @@ def parallel_analysis(
     correlations. Reference: Horn, Psychometrika 30 (1965).
 
     For pairwise correlations, ``observed`` (r, d) marks the cells that the rows have, and the noise
-    lacks the same cells. If r is below ``n_samples``, each row stands for several.
+    lacks the same cells. If r is below ``n_samples``, each row stands for several. For
+    polychoric correlations the noise is also cut at the same thresholds.
     """
     size, dtype = correlation.matrix.shape[0], correlation.matrix.dtype
     rank = min(size, n_samples - 1)
@@ -118,7 +120,13 @@ def parallel_analysis(
 
     def incomplete_replicate(key: Array, observed: Array) -> Array:
         noise = jnp.where(observed, jax.random.normal(key, observed.shape, dtype), jnp.nan)
-        matrix = correlations_of(noise, pairwise=True).matrix * (len(noise) / n_samples) ** 0.5
+        if (cuts := correlation.thresholds) is None:
+            found = correlations_of(noise, pairwise=True)
+        else:
+            answers = jnp.sum(noise[..., None] > cuts, axis=2, dtype=dtype)
+            answers = jnp.where(observed & (cuts[:, 0] < jnp.inf), answers, noise)
+            found = polychoric.fit(answers, n_levels=cuts.shape[1] + 1)
+        matrix = jnp.nan_to_num(found.matrix) * (len(noise) / n_samples) ** 0.5
         return _spectrum(with_diagonal(matrix, 1), factors)[:rank]
 
     diagonal_key, key = jax.random.split(key)

@@ -4,6 +4,7 @@ Fitted by descent on the log uniquenesses, which are held between 0.005 and 1.
 Reference: Lawley and Maxwell, *Factor Analysis as a Statistical Method* (1971).
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,22 +14,22 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdimred._numerics import models
+from jdimred._numerics import eigen, linalg, models
 from jdimred._numerics.arithmetic import inner, matmul, reciprocal, safe_sqrt, with_diagonal
 from jdimred._numerics.linalg import invert_small, least_ridge
 from jdimred._numerics.models import Status, flag, is_fatal, model, static, unless_fatal
 from jdimred._numerics.moments import Tile, of_one_class
 from jdimred._numerics.stages import jit, staged
 from jdimred._numerics.table import Frame, Table, as_rows, as_table, map_rows
-from jdimred.core import correlation
+from jdimred.core import correlation, polychoric
 from jdimred.core._solvers import latent, uniqueness, within_class
 from jdimred.core.correlation import Correlation
 from jdimred.core.diagnostics import chi_square_tail
 from jdimred.core.moments import Moments
 from jdimred.core.rotation import rotate
 
-METHODS = ("ml", "minres")
-SCORES = ("regression", "bartlett")
+METHODS = ("ml", "minres", "pa")
+SCORES = ("regression", "bartlett", "tenberge")
 _MAX_ERROR = 2
 
 
@@ -110,6 +111,15 @@ def covariance(model: FactorModel) -> Array:
     return inner(common, common) + jnp.diag(noise_variance(model))
 
 
+def _uncorrelated_weights(matrix: Array, loadings: Array, regression: Array) -> Array:
+    """Those of ten Berge and others (1999), whose scores have the factors' own correlations."""
+    if not within_class.is_wide(matrix):
+        regression = linalg.solve_semidefinite(matrix, loadings.T, purify=True).rows
+    covariance = inner(within_class.times(matrix, regression), regression)
+    values, vectors = eigen.leading_eigenpairs(covariance, len(covariance))
+    return matmul(matmul(vectors.T * reciprocal(safe_sqrt(values)), vectors), regression)
+
+
 @jit
 def _solve(
     source: Correlation,
@@ -119,6 +129,8 @@ def _solve(
     rotation: str | None = None,
     normalize: bool | None = None,
     n_starts: int = 10,
+    target: ArrayLike | None = None,
+    n_init: int = 1,
     scores: str = "regression",
     optimizer: optax.GradientTransformation | None = None,
     tol: ArrayLike | None = None,
@@ -127,7 +139,7 @@ def _solve(
     given: bool = False,
 ) -> FactorModel:
     """``source.matrix`` may be wide rows; ``given`` says that it may be indefinite."""
-    size, count = source.matrix.shape[1], n_components
+    size, count = source.matrix.shape[1], n_components or 1
     if not 1 <= count < size:
         raise ValueError(f"n_components must be from 1 to n_features - 1, with n_features={size}.")
     if method not in METHODS or scores not in SCORES:
@@ -141,17 +153,22 @@ def _solve(
     if not within_class.is_wide(source.matrix):
         log_determinant, singular = correlation.log_determinant(source)
 
-    # A failed member gets a problem that is solved at once, so as not to hold up its batch.
+    # A failed member gets a problem that is solved at once, so as not to hold up its batch. Its one
+    # factor has no loadings, which is also the model of no factors.
     identity = jnp.eye(len(source.matrix), size, dtype=bool)
-    matrix = jnp.where(is_fatal(status), identity, source.matrix)
+    matrix = jnp.where(is_fatal(status) | (n_components == 0), identity, source.matrix)
     profile = uniqueness.Profile(matrix, count, likelihood)
-    solution = uniqueness.solve(profile, optimizer, tol, max_iter)
+    solution = uniqueness.solve(profile, optimizer, tol, max_iter, n_init)
     unrotated = rotate(solution.loadings, method=None).loadings
-    rotated = rotate(unrotated, method=rotation, normalize=normalize, n_starts=n_starts)
+    rotated = rotate(
+        unrotated, method=rotation, normalize=normalize, n_starts=n_starts, target=target
+    )
     weights = latent.score_weights(unrotated, solution.uniquenesses, _prior(scores, matrix.dtype))
+    if scores == "tenberge":
+        weights = _uncorrelated_weights(matrix, unrotated, weights)
     flags = singular | rotated.status | solution.tie_flag | flag(solution.heywood, Status.HEYWOOD)
     flags |= flag(~solution.converged, Status.NOT_CONVERGED)
-    flags |= flag(degrees_of_freedom(size, count) < 0, Status.NOT_IDENTIFIED)
+    flags |= flag(degrees_of_freedom(size, n_components) < 0, Status.NOT_IDENTIFIED)
     status = unless_fatal(status, flags)
     fitted = FactorModel(
         mean=source.mean,
@@ -176,7 +193,7 @@ def _solve(
         status=status,
         scores=scores,
         allows_missing=allows_missing,
-        **_statistics(source, log_determinant, solution),
+        **_statistics(source, log_determinant, solution, n_components),
     )
     return models.nan_if_fatal(fitted)
 
@@ -194,6 +211,7 @@ def fit(
     *,
     weights: ArrayLike | None = None,
     pairwise: bool = False,
+    n_levels: int | None = None,
     dtype: DTypeLike | None = None,
     **settings: Any,
 ) -> FactorModel:
@@ -204,12 +222,18 @@ def fit(
     x : (n, d)
         For wide data of more than 128 columns and no missing values, no (d, d) matrix is built.
     n_components : int
-    method : {"ml", "minres"}
-        Maximum likelihood, which is the default, or least squares on the correlations.
-    rotation, normalize, n_starts
-        As ``method``, ``normalize`` and ``n_starts`` of `jdimred.core.rotation.rotate`.
-    scores : {"regression", "bartlett"}
-        What `transform` gives: the factors' expected values, by default, or unbiased estimates.
+    method : {"ml", "minres", "pa"}
+        Maximum likelihood, which is the default, or least squares on the correlations. Iterated
+        principal axes converge to the second, and are found in the same way.
+    n_init : int
+        How many starts the descent tries. The first is R's.
+    n_levels : int, optional
+        Fit the correlations of `jdimred.core.polychoric.fit`, which have no test statistics.
+    rotation, normalize, n_starts, target
+        As ``method`` and the others of `jdimred.core.rotation.rotate`.
+    scores : {"regression", "bartlett", "tenberge"}
+        What `transform` gives: the factors' expected values, by default; unbiased estimates; or
+        scores that correlate as the factors do.
     pairwise : bool
         Take NaN for a missing value, as in `jdimred.core.correlation.fit`. New rows are then scored
         from the cells they have.
@@ -229,7 +253,9 @@ def fit(
     """
     table = as_table(x, None, weights, dtype)
     wide = table.n_features > max(table.n_rows, uniqueness.MAX_COLUMNS_FOR_NEWTON)
-    if wide and not pairwise:
+    if n_levels:
+        source, pairwise = polychoric.fit(table, n_levels=n_levels), True
+    elif wide and not pairwise:
         tile = table.as_tile()
         source = _wide(table.moments(diagonal=True), tile)
     else:
@@ -275,7 +301,7 @@ def _standardised(model: FactorModel, tile: Array) -> tuple[Array, Array, Array,
 
 def _prior(scores: str, dtype: DTypeLike) -> float:
     # Bartlett's scores have no prior. A trace of one gives 0 for a factor that nothing measures.
-    return 1.0 if scores == "regression" else least_ridge(dtype)
+    return least_ridge(dtype) if scores == "bartlett" else 1.0
 
 
 def _posterior(model: FactorModel, tile: Array) -> latent.Posterior:
@@ -316,6 +342,9 @@ def transform(model: FactorModel, x: ArrayLike) -> Array:
             return inner(tile - centre, axes)
         found = _posterior(model, tile)
         rotated = matmul(found.scores, model.rotation_matrix)
+        if model.scores == "tenberge":
+            expected = inner(found.scores, model.unrotated_loadings) * model.scale
+            rotated = inner(jnp.where(jnp.isnan(tile), expected, tile - centre), axes)
         if model.scores == "bartlett":
             rotated = jnp.where(_is_determined(model, found), rotated, jnp.nan)
         return latent.unless_empty(rotated, tile)
@@ -369,17 +398,27 @@ def _inflation(source: Correlation, residual_metric: Array, psi: Array, dof: flo
     return jnp.maximum(1 + (shared + jnp.sum(alone) / 2) / dimension, 1)
 
 
-def _statistics(source: Correlation, log_determinant: Array, solution: uniqueness.Solution) -> Any:
+def _misfit(matrix: Array, loadings: Array, psi: Array) -> Array:
+    """``log det C + trace(inv(C) R) - d``, for the correlations C that the model implies."""
+    weighted, identity = loadings.T / psi, jnp.eye(loadings.shape[1], dtype=psi.dtype)
+    inverse, log_core = invert_small(identity + matmul(weighted, loadings))
+    absorbed = jnp.sum(inverse * inner(within_class.times(matrix, weighted), weighted))
+    return jnp.sum(1 / psi + jnp.log(psi) - 1) - absorbed + log_core
+
+
+def _statistics(
+    source: Correlation, log_determinant: Array, solution: uniqueness.Solution, count: int
+) -> Any:
     psi, loadings = solution.uniquenesses, solution.loadings
-    (size, count), n = loadings.shape, source.n_samples
+    size, n = len(loadings), source.n_samples
     weighted = loadings.T / psi
-    inverse, log_core = invert_small(jnp.eye(count, dtype=psi.dtype) + matmul(weighted, loadings))
-    absorbed = jnp.sum(inverse * inner(within_class.times(source.matrix, weighted), weighted))
-    discrepancy = jnp.sum(1 / psi + jnp.log(psi) - 1) - absorbed + log_core - log_determinant
+    discrepancy = _misfit(source.matrix, loadings, psi) - log_determinant
 
     dof = degrees_of_freedom(size, count)
     effective = n - 1 - (2 * size + 5) / 6 - 2 * count / 3
-    chi_square = jnp.where((effective > 0) & (dof >= 0), effective, jnp.nan)
+    # Polychoric correlations vary far more than the test allows for.
+    is_testable = (effective > 0) & (dof >= 0) & (source.thresholds is None)
+    chi_square = jnp.where(is_testable, effective, jnp.nan)
     chi_square = chi_square * jnp.maximum(discrepancy, 0)
     statistic, baseline = chi_square, -log_determinant * effective / (size * (size - 1) / 2)
     if source.pair_counts is not None:
@@ -410,3 +449,34 @@ def corrected_chi_square(model: FactorModel) -> Array:
 def p_value(model: FactorModel) -> Array:
     """The chance of so large a `corrected_chi_square` if this many factors are enough."""
     return chi_square_tail(jnp.maximum(corrected_chi_square(model), 0), model.dof)
+
+
+@jit
+def srmr(model: FactorModel) -> Array:
+    """The root mean square of the residual correlations, without the diagonal."""
+    common, size = model.unrotated_loadings, len(model.mean)
+    residuals = with_diagonal(within_class.as_matrix(model.correlations) - inner(common, common), 0)
+    return safe_sqrt(jnp.sum(residuals**2) / (size * (size - 1)))
+
+
+@jit
+def determinacy(model: FactorModel) -> Array:
+    """The correlation (k,) of each factor with its regression score, under the model."""
+    weights = latent.score_weights(model.unrotated_loadings, model.uniquenesses, 1.0)
+    return safe_sqrt(jnp.sum(model.rotation_matrix * matmul(weights, model.structure), axis=0))
+
+
+@jit
+def precision(model: FactorModel) -> Array:
+    """The inverse (d, d) of `covariance`."""
+    loadings, psi = model.unrotated_loadings, model.uniquenesses
+    absorbed = matmul(loadings / psi[:, None], latent.score_weights(loadings, psi, 1.0))
+    return (jnp.diag(1 / psi) - absorbed) / model.scale / model.scale[:, None]
+
+
+@jit
+def loglike(model: FactorModel) -> Array:
+    """The Gaussian log likelihood (1,) of all training rows, from their correlations."""
+    loadings, psi = model.unrotated_loadings, model.uniquenesses
+    misfit = _misfit(model.correlations, loadings, psi) + 2 * jnp.sum(jnp.log(model.scale))
+    return -model.n_samples[None] * (misfit + len(psi) * (1 + math.log(2 * math.pi))) / 2

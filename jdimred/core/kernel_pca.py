@@ -236,3 +236,22 @@ def transform(model: KernelPCAModel, x: ArrayLike) -> Array:
     """The scores (n, k) of rows, or of their kernel with the training rows."""
     scores = partial(kernels.scores, model)
     return map_rows(scores, as_rows(x, model.origin.shape[0]), len(model.basis))
+
+
+@jit
+def preimage_coef(model: KernelPCAModel, z: Array, x: Array, alpha: ArrayLike) -> Array:
+    """The kernel ridge regression (n, d) of rows ``x`` on their scores (Bakir et al., 2004)."""
+    matrix = _among_scores(model, z, z)
+    return linalg.solve_symmetrised(with_diagonal(matrix, jnp.diagonal(matrix) + alpha), x.T).T
+
+
+def _among_scores(model: KernelPCAModel, a: Array, b: Array) -> Array:
+    return model.kernel(*(model.kernel.prepare(own, jnp.zeros((), own.dtype)) for own in (a, b)))
+
+
+@jit
+def preimages(model: KernelPCAModel, z: Array, training_scores: Array, coef: Array) -> Array:
+    """The rows (n, d) that `preimage_coef` gives for the scores ``z`` (n, k)."""
+    return map_rows(
+        lambda own: matmul(_among_scores(model, own, training_scores), coef), z, len(coef)
+    )

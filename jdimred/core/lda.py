@@ -297,6 +297,18 @@ def fit(
     return fit_moments(moments, residuals=residuals, **rule)
 
 
+@partial(jit, forwards_to=fit)
+def fit_with_covariance(
+    x: ArrayLike, y: ArrayLike, *, covariance: ArrayLike, weights: Any = None, **settings: Any
+) -> LDAModel:
+    """`fit`, with a given ``covariance`` (d, d) within classes."""
+    table = as_table(x, y, weights, settings.pop("dtype", None))
+    found = table.moments(settings.pop("n_classes"), diagonal=True)
+    scaled = jnp.asarray(covariance, table.dtype) / found.unit / found.unit[:, None]
+    divisor = jnp.sum(found.counts - (found.counts > 0))
+    return fit_moments(replace(found, scaled_scatter=scaled * divisor), **settings)
+
+
 @jit
 def to_moments(model: LDAModel) -> Moments:
     """The class moments of the training rows."""

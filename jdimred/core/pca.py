@@ -4,6 +4,7 @@
 Reference: Jolliffe, *Principal Component Analysis* (2002).
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +22,7 @@ from jdimred._numerics.models import Status, flag, is_fatal, location, model, st
 from jdimred._numerics.moments import of_one_class, residual_dof
 from jdimred._numerics.stages import cond_if_any, jit, staged
 from jdimred._numerics.table import Frame, Table, as_rows, as_table, map_rows
-from jdimred.core import columns
+from jdimred.core import columns, correlation
 from jdimred.core._solvers import latent, spectrum
 from jdimred.core.columns import Columns
 from jdimred.core.moments import Moments, pool
@@ -51,6 +52,9 @@ class PCAModel:
         Under ``whiten="zca"``, the inverse square root of the covariance within the components.
     left_out : (d,) bool, optional
         The columns of weight 0.
+    score_weights, factor_correlation, principal_axes, principal_variance : optional
+        After `rotate`: the rows (k, d) that give the scores; the scores' correlations; and the
+        components and variances as they were. The other fields are then those of the rotated axes.
     """
 
     mean: Array = location()
@@ -67,6 +71,10 @@ class PCAModel:
     allows_missing: bool = static()
     whitening: Any = None
     left_out: Any = None
+    score_weights: Any = None
+    factor_correlation: Any = None
+    principal_axes: Any = None
+    principal_variance: Any = None
 
 
 @model
@@ -78,6 +86,7 @@ class _Options:
     max_rank: Any = None
     n_padding: Any = None
     column_weight: Any = None
+    by_evidence: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def roots(self) -> Any:
@@ -100,6 +109,27 @@ def _column_squares(moments: Moments, factor: Array) -> tuple[Array, Array]:
     squares = moments.scaled_squares * factor**2
     offsets = jnp.where(squares > 0, moments.means[0] / moments.unit * factor, 0)
     return squares, (squares + (moments.counts[0] - 1) * offsets**2) * (moments.data_eps / 2) ** 2
+
+
+def _likeliest_rank(variances: Array, n: Array, size: Array) -> Array:
+    """Minka's choice (NIPS 13, 2000), from all the variances of ``size`` columns."""
+    index = jnp.arange(len(variances))
+    is_column = index < size
+
+    def evidence(k: Array) -> Array:
+        kept, count, d = index < k, k.astype(n.dtype), size.astype(n.dtype)
+        noise = jnp.sum(variances * (~kept & is_column)) / (d - count)
+        noise = jnp.maximum(noise, eps(n.dtype) * variances[0])
+        fitted, halves = jnp.where(kept, variances, noise), (d - index.astype(n.dtype)) / 2
+        prior = jax.scipy.special.gammaln(halves) - halves * math.log(math.pi) - math.log(2)
+        found = jnp.sum(jnp.where(kept, prior, 0) - is_column * n / 2 * jnp.log(fitted))
+        found += (d * count - count * (count - 1) / 2) / 2 * math.log(2 * math.pi)
+        curvature = (variances[:, None] - variances) * (1 / fitted - 1 / fitted[:, None]) * n
+        pairs = kept[:, None] & (index[:, None] < index) & is_column
+        found -= (jnp.sum(jnp.log(jnp.where(pairs, curvature, 1))) + count * jnp.log(n)) / 2
+        return jnp.where((k > 0) & (k < size) & jnp.isfinite(found), found, -jnp.inf)
+
+    return jnp.maximum(jnp.argmax(lax.map(evidence, index)), 1)
 
 
 def _per_direction(squares: Array, moments: Moments, rank: Array, options: _Options) -> Array:
@@ -170,6 +200,9 @@ def _finish(
     if solver == "moments":
         # They leave no rows to refit from.
         kept &= values >= arithmetic.resolution(dtype, moments.data_eps) * values[0]
+    if options.by_evidence:
+        variances = lax.stop_gradient(jnp.where(kept, values, 0) / total)
+        kept &= jnp.cumsum(kept) <= _likeliest_rank(variances, moments.counts[0], full_rank)
     rank = jnp.sum(kept, dtype=jnp.int32)
     # A coarse column can make one axis noise although a later one is not.
     source = jnp.searchsorted(jnp.cumsum(kept), jnp.arange(1, kept.size + 1), method="compare_all")
@@ -207,7 +240,9 @@ def _finish(
         fitted = replace(fitted, whitening=_whitening(fitted, moments, factor * common, divisor))
     cancelled = leaves_some & (rest < 4 * eps(dtype) ** 0.5 * total) & ~is_fatal(status)
     # If every axis was asked for, what is left is noise already.
-    cancelled &= (jnp.sum(wanted) < full_rank) | (options.fraction is not None)
+    cancelled &= (jnp.sum(wanted) < full_rank) | (
+        options.fraction is not None or options.by_evidence
+    )
     return models.nan_if_fatal(fitted), cancelled
 
 
@@ -241,6 +276,10 @@ def _of_scatter(
     return _finish(moments, found, n_present, options)
 
 
+def _finished(fitted: PCAModel, rotation: str | None) -> PCAModel:
+    return fitted if rotation is None else rotate(fitted, rotation)
+
+
 def _weighted(options: _Options, weight: Any, shape: tuple[int, ...], dtype: Any) -> _Options:
     if weight is not None and jnp.shape(weight) != shape:
         raise ValueError(f"column_weight must have shape {shape}, got {jnp.shape(weight)}.")
@@ -256,6 +295,8 @@ def fit_moments(
     standardize: bool = False,
     whiten: bool | str = False,
     column_weight: ArrayLike | None = None,
+    rotation: str | None = None,
+    by_evidence: bool = False,
     n_rows: ArrayLike | None = None,
     max_rank: ArrayLike | None = None,
     n_padding: ArrayLike | None = None,
@@ -271,8 +312,61 @@ def fit_moments(
 
     n_rows = moments.unit.shape[0] + 1 if n_rows is None else n_rows
     options = _Options(standardize, whiten, "moments", variance_fraction, max_rank, n_padding)
-    options = _weighted(options, column_weight, moments.unit.shape, moments.unit.dtype)
-    return _of_scatter(moments, count, n_rows, options)[0]
+    options = _weighted(
+        replace(options, by_evidence=by_evidence),
+        column_weight,
+        moments.unit.shape,
+        moments.unit.dtype,
+    )
+    return _finished(_of_scatter(moments, count, n_rows, options)[0], rotation)
+
+
+@jit
+def rotate(model: PCAModel, method: str = "varimax") -> PCAModel:
+    """The model whose loadings are rotated by `jdimred.core.rotation.rotate`.
+
+    Its scores have unit variance.
+    """
+    # It loads optax, which takes as long as all of jdimred.
+    from jdimred.core import rotation
+
+    unit = power_of_two(safe_sqrt(model.explained_variance[0]))
+    found = rotation.rotate(loadings(model) / unit, method=method)
+    std, variance = safe_sqrt(model.explained_variance), found.factor_variance * unit * unit
+    shares = variance * reciprocal(model.explained_variance[0]) * model.explained_variance_ratio[0]
+    return replace(
+        model,
+        components=found.loadings.T * reciprocal(safe_sqrt(found.factor_variance))[:, None],
+        explained_variance=variance,
+        explained_variance_ratio=shares,
+        singular_values=safe_sqrt(variance * (model.n_samples - 1)),
+        status=unless_fatal(model.status, found.status),
+        whiten=True,
+        score_weights=matmul(found.matrix.T * reciprocal(std), model.components),
+        factor_correlation=found.factor_correlation,
+        principal_axes=model.components,
+        principal_variance=model.explained_variance,
+    )
+
+
+def _principal(model: PCAModel) -> PCAModel:
+    """With the components and variances that it had before any rotation."""
+    if model.principal_axes is None:
+        return model
+    return replace(
+        model, components=model.principal_axes, explained_variance=model.principal_variance
+    )
+
+
+@partial(jit, forwards_to=fit_moments)
+def fit_correlation(
+    matrix: ArrayLike, n_samples: ArrayLike, *, dtype: DTypeLike | None = None, **settings: Any
+) -> PCAModel:
+    """`fit_moments`, from the correlation or covariance ``matrix`` (d, d) of ``n_samples`` rows."""
+    given = correlation.from_matrix(matrix, n_samples, dtype=dtype)
+    scatter = given.matrix * (given.n_samples - 1)
+    moments = of_one_class(given.n_samples, given.mean, given.scale, scatter)
+    return fit_moments(replace(moments, status=given.status), **settings)
 
 
 def _n_columns(model: PCAModel) -> Any:
@@ -292,7 +386,7 @@ def truncate(model: PCAModel, count: ArrayLike) -> PCAModel:
 @jit
 def to_moments(model: PCAModel) -> Moments:
     """The moments of the training rows, if they were complete and no variance was left out."""
-    axes = model.components * model.singular_values[:, None]
+    axes = loadings(_principal(model)).T * safe_sqrt(model.n_samples - 1)
     return of_one_class(model.n_samples, model.mean, model.scale, matmul(axes.T, axes))
 
 
@@ -306,6 +400,8 @@ def fit(
     standardize: bool = False,
     whiten: bool | str = False,
     column_weight: ArrayLike | None = None,
+    rotation: str | None = None,
+    by_evidence: bool = False,
     solver: str = "auto",
     missing: str | None = None,
     tol: ArrayLike | None = None,
@@ -329,6 +425,10 @@ def fit(
         of tall data has a derivative even where components tie.
     column_weight : (d,), optional
         Multiplies each column's variance. A column of weight 0 is absent, even if it holds NaN.
+    by_evidence : bool
+        Keep as many axes as Minka's approximation of the evidence favours. It needs them all.
+    rotation : str, optional
+        The ``method`` of `rotate`.
     solver : {"auto", "covariance", "gram", "krylov", "svd"}
         All but "svd" square the condition number, and set ``Status.UNRESOLVED`` when a
         requested component is too small for that.
@@ -352,7 +452,9 @@ def fit(
     table = as_table(x, None, weights, dtype)
     count = spectrum.count_axes(n_components, min(table.n_rows, table.n_features), max_rank)
     options = _Options(standardize, whiten, "em", variance_fraction, max_rank, n_padding)
-    options = _weighted(options, column_weight, (table.n_features,), table.dtype)
+    options = _weighted(
+        replace(options, by_evidence=by_evidence), column_weight, (table.n_features,), table.dtype
+    )
     if column_weight is not None:
         table = table.without_columns(options.column_weight == 0)
     if missing is not None:
@@ -360,7 +462,7 @@ def fit(
             raise ValueError("missing='em' takes no max_rank, n_padding or whiten='zca'.")
         if missing != "em" or n_components is None or variance_fraction is not None:
             raise ValueError("missing must be None, or 'em' with a number for n_components.")
-        return _fit_incomplete(table, count, options, tol)
+        return _finished(_fit_incomplete(table, count, options, tol), rotation)
     is_tall_zca = whiten == "zca" and solver == "auto" and table.n_rows >= table.n_features
     solver = "covariance" if is_tall_zca else spectrum.solver_for(table, count, solver)
     moments = table.moments(diagonal=solver != "covariance")
@@ -370,15 +472,19 @@ def fit(
     else:
         found = spectrum.from_rows(table, _frame(moments, options), count, max_rank, solver, tol)
         fitted, cancelled = _finish(moments, found, table.n_present, options)
-    if count == min(table.n_rows, table.n_features) and variance_fraction is max_rank is None:
-        return fitted
+    if (
+        count == min(table.n_rows, table.n_features)
+        and variance_fraction is max_rank is None
+        and not by_evidence
+    ):
+        return _finished(fitted, rotation)
 
     def measure() -> tuple[Array, Array]:
         outside = table.squares_outside(_frame(moments, options), fitted.components)
         return _measured_noise(fitted, moments, outside, options)
 
     noise, status = cond_if_any(cancelled, measure, (fitted.noise_variance, fitted.status))
-    return replace(fitted, noise_variance=noise, status=status)
+    return _finished(replace(fitted, noise_variance=noise, status=status), rotation)
 
 
 @jit
@@ -440,7 +546,7 @@ def _map(model: PCAModel, function: Callable[[Array], Array], x: ArrayLike) -> A
 
 def _as_latent(model: PCAModel, tile: Array) -> tuple[Array, Array, Array, Array]:
     """The arguments of `latent.posterior`."""
-    seen, noise = ~jnp.isnan(tile), model.noise_variance
+    seen, noise, model = ~jnp.isnan(tile), model.noise_variance, _principal(model)
     loadings = model.components.T * safe_sqrt(model.explained_variance - noise)
     z = jnp.where(seen, (tile - model.mean) / model.scale, 0)
     return z, seen, loadings, jnp.full_like(model.mean, noise)
@@ -456,8 +562,8 @@ def _filled(model: PCAModel, tile: Array) -> Array:
 
 def projection(model: PCAModel) -> tuple[Array, Array]:
     """The ``centre`` (d,) and ``axes`` (k, d) with which `transform` is ``(x - centre) axes'``."""
-    if model.whitening is not None:
-        return model.mean, model.whitening / model.scale
+    if (own := model.score_weights if model.whitening is None else model.whitening) is not None:
+        return model.mean, own / model.scale
     axes = model.components / model.scale
     if model.whiten:
         variance = model.explained_variance
@@ -496,9 +602,29 @@ def loadings(model: PCAModel) -> Array:
     return model.components.T * safe_sqrt(model.explained_variance)
 
 
+def _with_noise(model: PCAModel, of_variance: Callable[[Array], Array]) -> Array:
+    """A function of the covariance under probabilistic PCA, of the scaled columns."""
+    model, outside = _principal(model), of_variance(model.noise_variance)
+    excess = of_variance(model.explained_variance) - outside
+    within = matmul(model.components.T * excess, model.components)
+    return within + jnp.diag(jnp.full_like(model.mean, outside))
+
+
+@jit
+def covariance(model: PCAModel) -> Array:
+    """That (d, d) under probabilistic PCA, in the data's units."""
+    return _with_noise(model, jnp.positive) * model.scale * model.scale[:, None]
+
+
+@jit
+def precision(model: PCAModel) -> Array:
+    """The inverse of `covariance`; if that is singular, within the components."""
+    return _with_noise(model, reciprocal) / model.scale / model.scale[:, None]
+
+
 def _split(model: PCAModel, tile: Array) -> tuple[Array, Array]:
     """The standardised scores, and what the components leave of each cell."""
-    z = (_filled(model, tile) - model.mean) / model.scale
+    z, model = (_filled(model, tile) - model.mean) / model.scale, _principal(model)
     scores = inner(z, model.components)
     std = safe_sqrt(model.explained_variance)
     return scores * reciprocal(std), z - matmul(scores, model.components)
@@ -511,7 +637,8 @@ def _distances(model: PCAModel, tile: Array) -> list[Array]:
 @jit
 def t_squared_contributions(model: PCAModel, x: ArrayLike) -> Array:
     """Each variable's part (n, d) of `t_squared`: the complete decomposition, never negative."""
-    return _map(model, lambda tile: matmul(_split(model, tile)[0], model.components) ** 2, x)
+    axes = _principal(model).components
+    return _map(model, lambda tile: matmul(_split(model, tile)[0], axes) ** 2, x)
 
 
 @jit
@@ -540,7 +667,7 @@ def score_samples(model: PCAModel, x: ArrayLike) -> Array:
     likelihood within their span, and -inf for a row outside it. With missing values it is that of
     the cells there are.
     """
-    variances, noise = model.explained_variance, model.noise_variance
+    variances, noise = _principal(model).explained_variance, model.noise_variance
     n_outside = jnp.where(noise > 0, _n_columns(model) - model.rank, 0).astype(noise.dtype)
     constant = jnp.sum(jnp.log(jnp.where(variances == 0, 1, variances)))
     constant += n_outside * jnp.log(jnp.where(noise > 0, noise, 1))

@@ -232,12 +232,6 @@ def vip(model: PLSModel) -> Array:
 
 
 @jit
-def y_weights(model: PLSModel) -> Array:
-    """In a regression these are the loadings, (t, k)."""
-    return model.y_loadings
-
-
-@jit
 def y_rotations(model: PLSModel) -> Array:
     """The axes (t, k) that give scores from the scaled targets: the loadings' pseudo-inverse."""
     values, vectors = linalg.right_singular(model.y_loadings)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jdimred._numerics import eigen
 from jdimred._numerics.arithmetic import (
     inner,
     materialize,
@@ -77,6 +78,7 @@ def fit_moments(
     pooling: ArrayLike = 0.0,
     shrinkage: ArrayLike = 0.0,
     reg_param: ArrayLike = 0.0,
+    always_shrink: bool = False,
 ) -> QDAModel:
     """`fit`, from moments that were fitted with ``by_class=True``."""
     if not moments.is_by_class:
@@ -93,7 +95,11 @@ def fit_moments(
         """A column that varies only between classes has the variance 1 in all."""
         matrix = scatter * reciprocal(dof) + jnp.diag(varies & (scale != std))
         target = jnp.diag(varies) * jnp.trace(matrix) * reciprocal(size)
-        matrix = (1 - shrinkage) * matrix + shrinkage * target
+        squares = jnp.sum(matrix**2) * (size * reciprocal(jnp.trace(matrix))) ** 2
+        amount = (
+            within_class.estimated_shrinkage(squares, size, dof) if always_shrink else shrinkage
+        )
+        matrix = (1 - amount) * matrix + amount * target
         return (1 - reg_param) * matrix + jnp.diag(reg_param * inverse * inverse)
 
     # On the scale of the pooled correlations.
@@ -152,16 +158,19 @@ def fit(
     pooling: ArrayLike = 0.0,
     shrinkage: ArrayLike = 0.0,
     reg_param: ArrayLike = 0.0,
+    always_shrink: bool = False,
     weights: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> QDAModel:
     """Fit a normal distribution to each class of ``x`` (n, d), dividing by its rows less one.
 
     In this order, ``pooling`` mixes in the pooled scatter, ``shrinkage`` a multiple of its
-    diagonal, and ``reg_param`` the identity. ``Status.SINGULAR`` says that a class was still
+    diagonal, and ``reg_param`` the identity. ``always_shrink`` estimates each class's
+    shrinkage. ``Status.SINGULAR`` says that a class was still
     ``deficient``.
     """
     rule: Any = {"pooling": pooling, "shrinkage": shrinkage, "reg_param": reg_param}
+    rule |= {"always_shrink": always_shrink}
     moments = as_table(x, y, weights, dtype).moments_by_class(n_classes)
     return fit_moments(moments, priors=priors, **rule)
 
@@ -171,3 +180,15 @@ def transform(model: QDAModel, x: ArrayLike) -> Array:
     """Mahalanobis' distance (n, K) of each row from each class."""
     x = as_rows(x, len(model.xbar))
     return map_rows(lambda tile: safe_sqrt(model.squared_distances(tile)), x, len(model.priors))
+
+
+@jit
+def scalings(model: QDAModel) -> Array:
+    """The variances (K, d) along each class's principal axes."""
+    return jax.vmap(eigen.all_eigenpairs)(model.covariance).values
+
+
+@jit
+def rotations(model: QDAModel) -> Array:
+    """Those axes, as columns (K, d, d)."""
+    return jax.vmap(eigen.all_eigenpairs)(model.covariance).vectors.mT

@@ -6,6 +6,7 @@ starts, because they have local minima. Reference: Browne, Multivariate Behavior
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,9 @@ from jdimred._numerics.models import Status, flag, model, nan_if_fatal, unless_f
 from jdimred._numerics.stages import jit
 from jdimred._numerics.table import as_rows, working_dtype
 
-METHODS = ("varimax", "quartimax", "equamax", "promax", "oblimin", "geomin")
+_OBLIQUE = ("promax", "oblimin", "geomin", "target")
+METHODS = ("varimax", "quartimax", "equamax", "bifactor", "procrustes", *_OBLIQUE)
+WITH_TARGET = ("procrustes", "target")
 _MAX_ITER = 5000
 _GEOMIN_OFFSET = 0.01
 _PROMAX_POWER = 4
@@ -55,6 +58,15 @@ def _crawford_ferguson(kappa: float, loadings: Array) -> Array:
     in_row = jnp.sum(squares, axis=1, keepdims=True) - squares
     in_column = jnp.sum(squares, axis=0) - squares
     return jnp.sum(squares * ((1 - kappa) * in_row + kappa * in_column)) / 4
+
+
+def _biquartimin(loadings: Array) -> Array:
+    """Jennrich and Bentler, Psychometrika 76 (2011). The first factor is free."""
+    return _crawford_ferguson(0, loadings[:, 1:])
+
+
+def _distance(target: Array, loadings: Array) -> Array:
+    return jnp.sum((~jnp.isnan(target) * (loadings - jnp.nan_to_num(target))) ** 2)
 
 
 def _geomin(loadings: Array) -> Array:
@@ -132,7 +144,7 @@ def _promax(loadings: Array, orthogonal: Array) -> Array:
 
 
 def _search(
-    loadings: Array, method: str, normalize: bool, n_starts: int, key: Array | None
+    loadings: Array, method: str, normalize: bool, n_starts: int, key: Array | None, target: Any
 ) -> tuple[Array, Array]:
     n_variables, count = loadings.shape
     lengths = safe_sqrt(jnp.sum(loadings**2, axis=1, keepdims=True))
@@ -142,11 +154,21 @@ def _search(
     starts = jax.vmap(linalg.orthonormal)(draws.reshape(n_starts, count, count))
     starts = starts.at[0].set(jnp.eye(count, dtype=dtype))
     squares = jnp.sum(weighted**2, axis=1)
+    if method in WITH_TARGET:
+        # A descent cannot reflect, so the starts have both determinants.
+        starts = starts.at[1::2, :, 0].multiply(-1)
+        distance = partial(_distance, target * reciprocal(lengths) if normalize else target)
+        return _minimise(distance, jnp.sum(squares), weighted, starts, method == "target")
+    if method == "bifactor":
+        # Half of the starts begin with the factor that loads most evenly.
+        general = matmul(invert_small(matmul(loadings.T, loadings))[0], jnp.sum(loadings, axis=0))
+        seeded = draws.reshape(starts.shape)[1::2].at[:, 0].set(jnp.nan_to_num(general))
+        starts = starts.at[1::2].set(jax.vmap(linalg.orthonormal)(seeded).mT)
     if method == "geomin":
         return _minimise(_geomin, jnp.sum(squares + _GEOMIN_OFFSET), weighted, starts, True)
     kappa = {"varimax": 1, "promax": 1, "equamax": count / 2}.get(method, 0) / n_variables
     size = jnp.maximum(jnp.sum(squares**2), jnp.finfo(dtype).tiny)
-    criterion = partial(_crawford_ferguson, kappa)
+    criterion = _biquartimin if method == "bifactor" else partial(_crawford_ferguson, kappa)
     matrix, converged = _minimise(criterion, size, weighted, starts, method == "oblimin")
     return _promax(loadings, matrix) if method == "promax" else matrix, converged
 
@@ -158,15 +180,20 @@ def rotate(
     method: str | None = "varimax",
     normalize: bool | None = None,
     n_starts: int = 10,
+    target: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Rotation:
     """Rotate the loadings (d, k) of uncorrelated factors.
 
     Parameters
     ----------
-    method : {"varimax", "quartimax", "equamax", "promax", "oblimin", "geomin"} or None
-        The last three let the factors correlate. "oblimin" is direct quartimin, "geomin" has
-        offset 0.01 and "promax" power 4. None only sorts and signs.
+    method : str or None
+        "varimax", "quartimax", "equamax", "bifactor" and "procrustes" keep the factors
+        uncorrelated, and "promax", "oblimin", "geomin" and "target" do not. "oblimin" is direct
+        quartimin, "geomin" has offset 0.01 and "promax" power 4. "bifactor" puts a general factor
+        first. None only sorts and signs.
+    target : (d, k), optional
+        What "target" and "procrustes" come as near to as they can, in its order. NaN is free.
     normalize : bool, optional
         Kaiser normalisation: give every variable the same length while rotating. As in R, the
         default is to do so for "varimax" and "promax" only.
@@ -178,18 +205,27 @@ def rotate(
     if method not in (None, *METHODS) or n_starts < 1:
         given = f"got {method!r} and {n_starts}"
         raise ValueError(f"method must be None or one of {METHODS} and n_starts positive, {given}.")
+    if jnp.shape(0 if target is None else target) != loadings.shape * (method in WITH_TARGET):
+        raise ValueError(
+            f"A target of shape {loadings.shape} goes with the rotations {WITH_TARGET}."
+        )
+    target = None if target is None else jnp.asarray(target, loadings.dtype)
     status = flag(~jnp.isfinite(loadings), Status.NON_FINITE)
     matrix = identity = jnp.eye(loadings.shape[1], dtype=loadings.dtype)
     if method is not None and loadings.shape[1] > 1:
         normalize = method in ("varimax", "promax") if normalize is None else normalize
-        matrix, converged = _search(loadings, method, normalize, n_starts, key)
+        matrix, converged = _search(loadings, method, normalize, n_starts, key, target)
         status = unless_fatal(status, flag(~converged, Status.NOT_CONVERGED))
 
-    oblique = method in METHODS[3:]
+    oblique = method in _OBLIQUE
     pattern = matmul(loadings, _dual(matrix) if oblique else matrix)
     variance = jnp.sum(pattern * matmul(loadings, matrix), axis=0)
+    order = jnp.argsort(-(variance.at[0].set(jnp.inf) if method == "bifactor" else variance))
     order = jnp.argsort(-variance)
     sign = eigen.signs(pattern.T, eps(loadings.dtype))
+    if target is not None:
+        agreement = jnp.sum(pattern * jnp.nan_to_num(target), axis=0)
+        order, sign = jnp.arange(len(order)), jnp.where(agreement == 0, sign, jnp.sign(agreement))
     pattern, matrix = (pattern * sign)[:, order], (matrix * sign)[:, order]
     correlation = matmul(matrix.T, matrix) if oblique else identity
     return nan_if_fatal(Rotation(pattern, matrix, correlation, variance[order], status))

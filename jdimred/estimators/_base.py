@@ -1,9 +1,11 @@
 """The one path from user input to a fitted core model, and from there to results."""
 
 import inspect
+import math
+import numbers
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -11,12 +13,12 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime import executor
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Job, Method
+from jdimred._runtime.method import Job, Method, Need, Settings, require_memory
 from jdimred._tables import linear, placement, shards
 from jdimred._tables.placement import FLOAT64, AnyArray
 from jdimred.estimators import _inputs as inputs, _messages as messages
@@ -29,11 +31,22 @@ _SMALL_CELLS = 1 << 20
 
 
 @dataclass_transform()
-def estimator(method: Method) -> Callable[[Class], Class]:
-    """Register a class as the estimator of ``method``. Its annotated fields are its settings."""
+def estimator(
+    method: Method, unused: Settings | None = None, refused: Settings | None = None
+) -> Callable[[Class], Class]:
+    """Register a class as the estimator of ``method``. Its annotated fields are its settings.
+
+    Further keywords of the class that it replaces come with their defaults: the ``unused`` only
+    tune that one's solver, and the ``refused`` would change the result.
+    """
 
     def register(cls: Any) -> Any:
         cls._method, ESTIMATORS[method.name] = method, cls
+        cls._unused, cls._refused = unused or {}, refused or {}
+        further = cls._unused | cls._refused
+        cls.__annotations__ = inspect.get_annotations(cls) | dict.fromkeys(further, Any)
+        for name, default in further.items():
+            setattr(cls, name, field(default=default, kw_only=True))
         return dataclass(cls, repr=False, eq=False)
 
     return register
@@ -60,20 +73,22 @@ def _is_fitted_name(name: str) -> bool:
 
 
 class Fitted:
-    """The attribute ``name_``: the model's field ``name``, or ``compute(model)``.
+    """The attribute ``name_``: the model's field ``name`` or ``of``, or ``compute(model)``.
 
     ``axis``, counted from the end, runs over components and is cut to ``n_components_``.
     """
 
-    def __init__(self, compute: Callable[[Any], Any] | None = None, axis: int | None = None):
-        self.compute, self.axis = compute, axis
+    def __init__(
+        self, compute: Callable[[Any], Any] | None = None, axis: int | None = None, of: str = ""
+    ):
+        self.compute, self.axis, self.of = compute, axis, of
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def read(self, model: Any, dtype: np.dtype, width: int, stacked: bool = False) -> AnyArray:
         if self.compute is None:
-            value = getattr(model, self.name.removesuffix("_"))
+            value = getattr(model, self.of or self.name.removesuffix("_"))
         else:
             value = executor.derive(self.compute, model, stacked)
         value = placement.cast(value, dtype)
@@ -93,8 +108,8 @@ class Fitted:
     def __set__(self, estimator: Any, value: Any) -> None:
         """Write through to the model, as flipping a component's sign by hand expects."""
         target = self.__get__(estimator)
-        field = getattr(estimator.model_, self.name.removesuffix("_"), None)
-        if not isinstance(field, np.ndarray) or not np.shares_memory(target, field):
+        stored = getattr(estimator.model_, self.name.removesuffix("_"), None)
+        if not isinstance(stored, np.ndarray) or not np.shares_memory(target, stored):
             raise AttributeError(f"{self.name} is computed from the model and cannot be set.")
         target[...] = value
 
@@ -106,6 +121,7 @@ class Estimator(TransformerMixin, BaseEstimator):
     _saved: ClassVar = {"n_outputs": "_n_features_out", "n_targets": "_n_targets"}
     _saved |= {"dtype": "_dtype", "stream": "_stream", "is_vector": "_is_vector"}
     _method: Method
+    _refused: ClassVar[Settings] = {}
     _n_targets, _is_vector = 0, False
     # Whether `_fit_alone` is the fit: the host drives it, so a batch is fitted member by member.
     _fits_alone = False
@@ -116,6 +132,24 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         """The checked keywords of the core's ``fit``, for a table padded to ``shape``."""
         raise NotImplementedError
+
+    def _check_arguments(self) -> None:
+        for name, default in self._refused.items():
+            value = getattr(self, name)
+            is_plain = isinstance(value, str | numbers.Number | dict | None)
+            if repr(value) != repr(default) and not (
+                is_plain and value in (default, default or {})
+            ):
+                kind = type(self).__name__
+                raise ValueError(f"{kind} has no {name}={value!r:.40}; leave it at {default!r}.")
+
+    def _table(self, X: Any, may_be_sparse: bool = True) -> AnyArray:
+        if self._method.densifies and inputs.is_sparse(X):
+            x = inputs.sparse_table(X)
+            way = "Reduce it first with TruncatedSVD."
+            require_memory(Need(3 * math.prod(x.shape), "a dense copy of X", way), x.dtype)
+            return x.toarray()
+        return inputs.table(X, self._method.reads_sparse and may_be_sparse)
 
     def _check_size(self, n_rows: int, n_features: int) -> None:
         """Refuse a table that is too small or of the wrong shape for these settings."""
@@ -215,7 +249,8 @@ class Estimator(TransformerMixin, BaseEstimator):
         return Schema(self.n_features_in_, names, classes, self._dtype, *target)
 
     def _dataset(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, Schema]:
-        x = inputs.table(X, self._method.reads_sparse)
+        self._check_arguments()
+        x = self._table(X)
         if isinstance(x, jax.core.Tracer):
             raise TypeError("An estimator cannot be fitted under jit or grad; use jdimred.core.")
         self._check_table(x)
@@ -249,8 +284,16 @@ class Estimator(TransformerMixin, BaseEstimator):
             with placement.precision(FLOAT64):
                 model = jax.device_put(model, next(iter(X.devices())))
         self._accept(model, data, schema, data.n_present)
+        self._note_positions(X)
         self.__dict__.pop("_stream", None)
         return self
+
+    def _note_positions(self, X: Any) -> None:
+        """Remember columns that are named by numbers, such as wavelengths, for figures."""
+        self.__dict__.pop("feature_positions_", None)
+        labels = np.asarray(X.columns) if hasattr(X, "iloc") else np.arange(0)
+        if labels.dtype.kind in "fiu" and not np.array_equal(labels, np.arange(len(labels))):
+            self.feature_positions_ = labels
 
     def _fitted(self, data: Dataset, schema: Schema) -> Any:
         x, n_rows = data.x, data.x.shape[0]
@@ -262,6 +305,10 @@ class Estimator(TransformerMixin, BaseEstimator):
         job.require_memory()
         job = job.in_buckets(n_rows, is_copied)
         return executor.cut(executor.settle_one(job, lambda job: executor.fit(job, data)), job)
+
+    def _derived(self, compute: Callable[[Any], Any]) -> AnyArray:
+        check_is_fitted(self)
+        return placement.cast(executor.derive(compute, self.model_), self._dtype)
 
     def _input_width(self, model: Any, inverse: bool) -> int | None:
         """The columns that the core expects, which are more than the user's if it is padded."""
@@ -287,7 +334,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         if not inverse and named and (given is None or not np.array_equal(given, fitted)):
             # For scikit-learn's own warning or message.
             validate_data(self, X, reset=False, skip_check_array=True)
-        x = inputs.table(X, self._method.reads_sparse and not inverse)
+        x = self._table(X, not inverse)
         expected = self._n_features_out if inverse else self.n_features_in_
         if x.shape[1] != expected:
             raise self._wrong_width(x.shape[1], expected)
@@ -331,7 +378,7 @@ class Estimator(TransformerMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        tags.input_tags.sparse = self._method.reads_sparse
+        tags.input_tags.sparse = self._method.reads_sparse or self._method.densifies
         tags.input_tags.allow_nan = self._missing_advice is None
         tags.target_tags.required = self._target_kind(None) != "none"
         return tags

@@ -13,13 +13,15 @@ from jdimred._numerics.table import require_square
 from jdimred._numerics.tuning import current
 from jdimred._runtime import executor
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Job, Method, Need
+from jdimred._runtime.method import Job, Method, Need, Settings, in_float64
 from jdimred._tables.placement import FLOAT64, precision, to_host
-from jdimred.core import correlation, diagnostics
+from jdimred.core import correlation, diagnostics, polychoric
+from jdimred.core.correlation import Correlation
 from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators._base import Estimator, Schema
 
 _MIN_NAMED_WEIGHT = 0.3
+_FEW_LEVELS, MAX_LEVELS = 7, 12
 
 
 def _present(data: Dataset) -> np.ndarray:
@@ -56,15 +58,30 @@ def dependence(source: correlation.Correlation, names: messages.Names) -> str:
     )
 
 
+def ordinal_settings(kind: Any) -> Settings:
+    """Most scales have few levels, and the work grows with their square. So more are a retry."""
+    is_ordinal = inputs.choice("correlation", kind, ("pearson", "polychoric")) == "polychoric"
+    return {"n_levels": _FEW_LEVELS} if is_ordinal else {}
+
+
+def retry_correlations(job: Job, status: int) -> Settings | None:
+    if status & Status.MANY_LEVELS and job.settings["n_levels"] < MAX_LEVELS:
+        return {"n_levels": MAX_LEVELS}
+    return in_float64(job, status)
+
+
 def correlation_need(job: Job) -> Need:
     what = f"the {job.shape[1]:,} x {job.shape[1]:,} correlation matrix"
-    return Need(3 * job.shape[1] ** 2, what, "Use fewer columns.")
+    return Need(
+        3 * (job.shape[1] * job.settings.get("n_levels", 1)) ** 2, what, "Use fewer columns."
+    )
 
 
 class OnCorrelations(Estimator):
     """An estimator that reads rows only through their correlations."""
 
     missing: str | None
+    correlation = "pearson"
 
     def _check_table(self, x: Any) -> None:
         if inputs.is_covariance(x):
@@ -79,7 +96,9 @@ class OnCorrelations(Estimator):
 
     @property
     def _missing_advice(self) -> str | None:  # type: ignore[override]
-        return None if self.missing else "With missing='pairwise', every cell there is gets used. "
+        if self.missing or self.correlation == "polychoric":
+            return None
+        return "With missing='pairwise', every cell there is gets used. "
 
     def _failure(self, status: int, data: Dataset, names: Any) -> str | ValueError:
         if status & Status.CONSTANT_COLUMN:
@@ -100,12 +119,15 @@ class OnCorrelations(Estimator):
             found.append((UserWarning, text))
         return found
 
-    def _correlation(self, data: Dataset) -> correlation.Correlation:
+    def _correlation(self, data: Dataset) -> Correlation:
         """The correlations of ``data`` once more, to explain what is wrong with them."""
         if data.moments is not None:
             return executor.derive(correlation.fit_moments, data.moments)
         with warnings.catch_warnings(action="ignore"):
-            return to_host(Correlations(self.missing).fit(data.x, None, data.weights).model_)
+            reader = (
+                Polychorics() if self.correlation == "polychoric" else Correlations(self.missing)
+            )
+            return to_host(reader.fit(data.x, None, data.weights).model_)
 
 
 class FromMatrix(OnCorrelations):
@@ -113,6 +135,8 @@ class FromMatrix(OnCorrelations):
 
     def _job(self, n_rows: int, schema: Schema, steps: int | None, pairwise: bool = False) -> Job:
         job = super()._job(n_rows, schema, None)
+        if "n_levels" in job.settings:
+            raise ValueError("Polychoric correlations need the answers themselves: call fit.")
         settings = {name: value for name, value in job.settings.items() if name != "pairwise"}
         return replace(job, settings=settings, shiftable=False, width=n_rows, reads_table=False)
 
@@ -120,7 +144,7 @@ class FromMatrix(OnCorrelations):
         require_square("A correlation matrix", n_rows, n_features)
         super()._check_size(n_rows, n_features)
 
-    def _correlation(self, data: Dataset) -> correlation.Correlation:
+    def _correlation(self, data: Dataset) -> Correlation:
         return MatrixCorrelations().fit(np.asarray(data.x), None, data.weights).model_
 
     def _check_table(self, x: Any) -> None:
@@ -172,6 +196,15 @@ class Correlations(OnCorrelations):
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         return n_features
+
+
+class Polychorics(Correlations):
+    _method = replace(Correlations._method, core=polychoric, retry=retry_correlations)
+    correlation = "polychoric"
+
+    def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
+        dtype = super()._settings(shape, n_classes)["dtype"]
+        return ordinal_settings(self.correlation) | {"dtype": dtype}
 
 
 class MatrixCorrelations(FromMatrix, Correlations):

@@ -51,7 +51,7 @@ class Problem:
         classes, codes = None, np.zeros(n_rows, np.int32)
         is_categorical = inputs.is_categorical(y) and np.ndim(y) == 1
         categories = getattr(y, "array", y) if is_categorical else None
-        if is_classifier(estimator):
+        if is_classifier(estimator) and np.shape(y)[1:] in ((), (1,)):
             y = inputs.labels(y, n_rows)
             inputs.check_labels(y, weights)
             classes, codes = inputs.encode(y, weights)
@@ -104,14 +104,14 @@ class Problem:
         return np.nan_to_num(np.reshape(self.y, (len(self.codes), -1)) - self.centre)  # type: ignore[arg-type]
 
 
-def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None) -> Any:
+def fit_clone(estimator: Any, x: Any, y: Any, weights: np.ndarray | None, **params: Any) -> Any:
     """A fitted copy. Weights go to every step of a pipeline that takes them."""
     keywords = {} if weights is None else {"sample_weight": weights}
     if weights is not None and isinstance(estimator, Pipeline):
         steps = [(name, step) for name, step in estimator.steps if hasattr(step, "fit")]
         takers = [name for name, step in steps[:-1] if has_fit_parameter(step, "sample_weight")]
         keywords = {f"{name}__sample_weight": weights for name in [*takers, steps[-1][0]]}
-    return clone(estimator).fit(x, y, **keywords)
+    return clone(estimator).fit(x, y, **keywords, **params)
 
 
 @dataclass(frozen=True)

@@ -278,6 +278,7 @@ class Streaming(Estimator):
         self, before: Any, X: Any, y: Any, sample_weight: Any, classes: Any = None
     ) -> Stream:
         """The stream of one chunk, read as precisely as those ``before`` it needed."""
+        self._check_arguments()
         reader = Summariser(self._method, before is not None and before.precise)
         data, schema = reader._dataset(X, y, sample_weight)
         self._check_table(data.x)

@@ -74,7 +74,14 @@ _CCA = Method(
 )
 
 
-class PartialLeastSquares(Projection, Invertible):
+class OfScores(Projection, Invertible):
+    """A model with ``x_weights`` (d, k), whose scores can be mapped back."""
+
+    def _input_width(self, model: Any, inverse: bool) -> int:
+        return model.x_weights.shape[-1 if inverse else -2]
+
+
+class PartialLeastSquares(OfScores):
     """What regression and discrimination share."""
 
     n_components: int
@@ -102,11 +109,8 @@ class PartialLeastSquares(Projection, Invertible):
     def _check_size(self, n_rows: int, n_features: int) -> None:
         inputs.require_components(self._components()["n_components"], n_rows, n_features)
 
-    def _input_width(self, model: Any, inverse: bool) -> int:
-        return model.x_weights.shape[-1 if inverse else -2]
 
-
-class OfTwoTables(MultiOutputMixin, RegressorMixin, Projection, Streaming):
+class OfTwoTables(MultiOutputMixin, RegressorMixin, OfScores, Streaming):
     """A regression through scores. As in scikit-learn, `transform` also takes the second table."""
 
     @property
@@ -140,8 +144,11 @@ class OfTwoTables(MultiOutputMixin, RegressorMixin, Projection, Streaming):
         return self.fit(X, y, sample_weight).transform(X, y)
 
 
-@estimator(_PLS)
-class PLSRegression(OfTwoTables, PartialLeastSquares):
+_NIPALS: Settings = {"max_iter": 500, "tol": 1e-6, "copy": True}
+
+
+@estimator(_PLS, _NIPALS)
+class PLSRegression(PartialLeastSquares, OfTwoTables):
     """Partial least squares regression, of one target or many.
 
     Parameters
@@ -149,8 +156,6 @@ class PLSRegression(OfTwoTables, PartialLeastSquares):
     n_components : int
     scale : bool or "x"
         Give the columns of both tables unit variance; with "x", only those of ``X``, as in R.
-    max_iter, tol, copy
-        See [scikit-learn's arguments](#scikit-learns-arguments).
 
     Attributes
     ----------
@@ -177,11 +182,8 @@ class PLSRegression(OfTwoTables, PartialLeastSquares):
     n_components: int = 2
     _: KW_ONLY
     scale: bool | str = True
-    max_iter: int = 500
-    tol: float = 1e-6
-    copy: bool = True
 
-    y_weights_ = Fitted(pls.y_weights)
+    y_weights_ = Fitted(of="y_loadings")
     y_rotations_ = Fitted(pls.y_rotations)
     coef_ = Fitted(pls.coef)
     intercept_ = Fitted(pls.intercept)
@@ -256,7 +258,7 @@ class PLSDA(StreamingClassifier, PartialLeastSquares):
         )
 
 
-@estimator(_CCA)
+@estimator(_CCA, _NIPALS | {"scale": True})
 class CCA(OfTwoTables):
     """Canonical correlation analysis: the combinations of two tables that correlate most.
 
@@ -267,8 +269,7 @@ class CCA(OfTwoTables):
     shrinkage : None, "auto", float in [0, 1], or a pair of floats
         Of each table's correlations toward zero. None is classical CCA, unless there are fewer than
         three rows for each column of both tables; then it is estimated, as "auto" always does.
-    scale, max_iter, tol, copy
-        See [scikit-learn's arguments](#scikit-learns-arguments). Units never matter.
+
 
     Attributes
     ----------
@@ -277,7 +278,9 @@ class CCA(OfTwoTables):
     x_weights_, y_weights_ : (d, k), (t, k)
         The axes that give centred rows their scores, of unit variance.
     x_structure_, y_structure_ : (d, k), (t, k)
-        The correlation of each variable with the scores of its own table.
+        The correlation of each variable with the scores of its own table. scikit-learn's names
+        ``x_loadings_`` and ``x_rotations_`` give the structure and the weights.
+    coef_, intercept_ : (t, d), (t,)
     wilks_lambda_, chi_square_, dof_, p_values_ : (k,)
         Wilks' test, in Bartlett's form, that this and all later correlations are zero. It is NaN
         under shrinkage; use `permutation_test` there.
@@ -294,16 +297,18 @@ class CCA(OfTwoTables):
     n_components: int | None = 2
     _: KW_ONLY
     shrinkage: Any = None
-    scale: bool = True
-    max_iter: int = 500
-    tol: float = 1e-6
-    copy: bool = True
 
     correlations_ = Fitted()
     x_weights_ = Fitted()
     y_weights_ = Fitted()
     x_structure_ = Fitted()
     y_structure_ = Fitted()
+    x_loadings_ = Fitted(of="x_structure")
+    y_loadings_ = Fitted(of="y_structure")
+    x_rotations_ = Fitted(of="x_weights")
+    y_rotations_ = Fitted(of="y_weights")
+    coef_ = Fitted(cca.coef)
+    intercept_ = Fitted(cca.intercept)
     wilks_lambda_ = Fitted(cca.wilks_lambda)
     chi_square_ = Fitted(cca.chi_square)
     dof_ = Fitted(cca.dof)

@@ -1,9 +1,11 @@
 """Checks to make before a factor analysis, of a table or of its correlation matrix.
 
 Each takes a table ``x`` (n, d), with ``sample_weight`` and ``missing`` as in `FactorAnalysis`,
-or else ``correlation``, a correlation or covariance matrix (d, d).
+or else ``correlation``, a correlation or covariance matrix (d, d). With a table, ``correlation``
+may be "polychoric".
 """
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +16,13 @@ from jdimred._tables import placement
 from jdimred._tables.placement import AnyArray
 from jdimred.core import diagnostics
 from jdimred.estimators import _inputs as inputs, _messages as messages
-from jdimred.estimators._correlations import Correlations, MatrixCorrelations, dependence
+from jdimred.estimators._correlations import (
+    Correlations,
+    MatrixCorrelations,
+    Polychorics,
+    dependence,
+    ordinal_settings,
+)
 
 # Stands in for the number of rows behind a matrix, where the answer does not depend on it.
 _MANY = 1e9
@@ -41,7 +49,33 @@ class ParallelAnalysis(NamedTuple):
     simulated: np.ndarray
 
 
+class Polychoric(NamedTuple):
+    """``levels`` and ``thresholds`` have an array for each column, empty for a continuous one.
+
+    ``smoothing`` is the most that a correlation was moved to make the matrix positive definite.
+    """
+
+    correlation: np.ndarray
+    thresholds: list[np.ndarray]
+    levels: list[np.ndarray]
+    smoothing: float
+
+
+class Reliability(NamedTuple):
+    """``reversed`` (d,) marks the items that load against the others."""
+
+    alpha: float
+    standardized_alpha: float
+    omega: float
+    alpha_if_dropped: np.ndarray
+    reversed: np.ndarray
+
+
 def _fitted(x: Any, correlation: Any, n_samples: Any, weights: Any, missing: Any) -> Correlations:
+    if isinstance(correlation, str):
+        if ordinal_settings(correlation) and x is not None:
+            return Polychorics().fit(x, sample_weight=weights)
+        correlation = None
     if (x is None) == (correlation is None):
         raise ValueError("Give either a table x or a correlation matrix.")
     if x is not None:
@@ -115,9 +149,61 @@ def bartlett_sphericity(
     707
     """
     fitted = _fitted(x, correlation, n_samples, sample_weight, missing)
+    if isinstance(fitted, Polychorics):
+        raise ValueError("Bartlett's test is not valid for polychoric correlations.")
     statistic, dof, p_value = executor.derive(diagnostics.bartlett_sphericity, fitted.model_)
     _require(fitted, statistic, "Bartlett's test")
     return Sphericity(statistic.item(), int(dof.item()), p_value.item())
+
+
+def polychoric(x: Any, *, sample_weight: Any = None) -> Polychoric:
+    """The correlations (d, d) of the normal variables behind ordered answers, and their thresholds.
+
+    A column's levels are its distinct values, and NaN is a missing answer. Two levels give
+    tetrachoric correlations. A column of more than 12 is continuous, and gives polyserial ones.
+
+    Examples
+    --------
+    >>> answers = [[1, 1], [1, 2], [2, 1], [2, 2]]
+    >>> jdimred.polychoric(answers, sample_weight=[20, 10, 10, 20]).correlation.round(3)
+    array([[1. , 0.5],
+           [0.5, 1. ]])
+    """
+    fitted = Polychorics().fit(x, sample_weight=sample_weight)
+    _require(fitted, 0, "A correlation")
+    model = placement.cast(placement.to_host(fitted.model_), fitted._dtype)
+    cuts, levels = ([row[row < np.inf] for row in own] for own in (model.thresholds, model.levels))
+    return Polychoric(np.array(model.matrix), cuts, levels, float(model.smoothing))
+
+
+def reliability(
+    x: Any = None, *, correlation: Any = None, sample_weight: Any = None, missing: str | None = None
+) -> Reliability:
+    """Cronbach's alpha and McDonald's omega of the sum of the columns, and alpha without each.
+
+    Omega is that of the standardised items, from one factor by maximum likelihood. Items that load
+    against the others get a warning, and are not reversed.
+
+    Examples
+    --------
+    >>> X, y = load_iris(return_X_y=True)
+    >>> round(jdimred.reliability(X[:50]).alpha, 2)
+    0.68
+    """
+    # It loads optax, which the other checks do without.
+    from jdimred.core.reliability import of_items
+
+    fitted = _fitted(x, correlation, _MANY, sample_weight, missing)
+    _require(fitted, 0, "Reliability")
+    *whole, without, loadings = placement.to_host(executor.derive(of_items, fitted.model_))
+    if (against := np.flatnonzero(loadings < 0)).size:
+        items = messages.columns(against, getattr(fitted, "feature_names_in_", None))
+        text = f"The answers in {items} run against the others, and look reverse-keyed."
+        warnings.warn(f"{text} Reverse them, or the reliability is too low.", stacklevel=2)
+    alpha, standardized, omega = map(float, whole)
+    return Reliability(
+        alpha, standardized, omega, placement.cast(without, fitted._dtype), loadings < 0
+    )
 
 
 def _observed(x: Any, sample_weight: Any) -> np.ndarray:
@@ -144,7 +230,8 @@ def parallel_analysis(
 ) -> ParallelAnalysis:
     """Horn's parallel analysis: keep what stands above the eigenvalues of pure noise.
 
-    With missing values, the noise lacks the same cells.
+    With missing values, the noise lacks the same cells. With ``correlation="polychoric"`` it has
+    the same share of each answer.
 
     Parameters
     ----------
@@ -170,7 +257,7 @@ def parallel_analysis(
     }
     level = inputs.real("quantile", quantile, 0, 1)
     model = fitted.model_
-    if model.min_pair_count.item() < model.n_samples.item():
+    if model.min_pair_count.item() < model.n_samples.item() or model.thresholds is not None:
         settings["observed"] = _observed(x, sample_weight)
     else:
         model = replace(model, pair_counts=None)

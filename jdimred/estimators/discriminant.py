@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import clone
 
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime import executor
+from jdimred._runtime.executor import Dataset
 from jdimred._runtime.method import (
     ClosedForms,
     Job,
@@ -21,9 +25,10 @@ from jdimred._runtime.method import (
 )
 from jdimred._tables import linear, placement, sparse
 from jdimred._tables.linear import LinearMap
+from jdimred._tables.placement import to_numpy
 from jdimred.core import folds, gda, lda, sparse_lda
 from jdimred.core._solvers import discriminant, within_class
-from jdimred.estimators import _inputs as inputs
+from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators._base import Fitted, Schema, estimator
 from jdimred.estimators._classifier import Classifier, StreamingClassifier
 from jdimred.estimators.kernels import (
@@ -114,6 +119,11 @@ def _closed_forms(settings: Settings, rows_per_column: float) -> ClosedForms | N
     return ClosedForms(folds.lda_leave_one_out, folds.lda_relabelled)
 
 
+def _needs_rows(settings: Settings) -> bool:
+    by_folds = settings.get("by_folds") or str(settings.get("shrinkage")) == "cv"
+    return by_folds or settings.get("covariance_estimator") is not None
+
+
 def _absent_classes(job: Job, n_classes: int, most_axes: int) -> Plan:
     own, priors = job.settings["n_classes"], job.settings["priors"]
     count, returned = discriminant.count_axes(job.settings["n_components"], own, most_axes)
@@ -160,7 +170,7 @@ _LDA = Method(
     dual_axes=_dual_axes,
     ignores_units=True,
     linear_outputs=folds.lda_discriminants,
-    needs_rows=lambda settings: settings.get("by_folds") or settings.get("shrinkage") == "cv",
+    needs_rows=_needs_rows,
     sweeps={"shrinkage": lda.by_shrinkage},
     closed_forms=_closed_forms,
 )
@@ -177,7 +187,7 @@ _GDA = Method(
 )
 
 
-@estimator(_LDA)
+@estimator(_LDA, {"solver": "svd", "store_covariance": False, "tol": 1e-4})
 class LinearDiscriminantAnalysis(Discriminant, StreamingClassifier):
     """Fisher's linear discriminant analysis, as a projection and as a classifier.
 
@@ -192,8 +202,8 @@ class LinearDiscriminantAnalysis(Discriminant, StreamingClassifier):
         cross-validation, which suits smooth spectra.
     priors : (K,) or "uniform", optional
         In the order of the sorted classes; the class shares by default.
-    solver, store_covariance
-        Accepted as in scikit-learn. There is one solver, and ``covariance_`` is always there.
+    covariance_estimator : estimator, optional
+        One of ``sklearn.covariance``. It is fitted to each class, and the results are pooled.
 
     Attributes
     ----------
@@ -228,8 +238,7 @@ class LinearDiscriminantAnalysis(Discriminant, StreamingClassifier):
     _: KW_ONLY
     shrinkage: float | str | None = None
     priors: Any = None
-    solver: str = "svd"
-    store_covariance: bool = False
+    covariance_estimator: Any = None
 
     means_ = Fitted()
     xbar_ = Fitted()
@@ -243,8 +252,32 @@ class LinearDiscriminantAnalysis(Discriminant, StreamingClassifier):
     covariance_ = Fitted(lda.covariance)
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
-        inputs.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
+        if self.covariance_estimator is not None:
+            if self.shrinkage:
+                raise ValueError("covariance_estimator and shrinkage cannot both be set.")
+            return super()._settings(shape, n_classes) | {"shrinkage": 0.0}
         return super()._settings(shape, n_classes) | inputs.shrinkage(self.shrinkage, "cv")
+
+    @property
+    def _fits_alone(self) -> bool:  # type: ignore[override]
+        return self.covariance_estimator is not None
+
+    def _fit_alone(self, data: Dataset, schema: Schema) -> Any:
+        job = self._job(data.x.shape[0], schema, None)
+        if data.weights is not None or issparse(data.x):
+            raise ValueError("A covariance_estimator takes neither weights nor a sparse table.")
+        x, counts = to_numpy(data.x), np.bincount(data.labels, minlength=schema.n_classes)  # type: ignore[arg-type]
+        messages.require_finite(x, None, schema.names)
+        own, codes = clone(self.covariance_estimator, safe=False), np.flatnonzero(counts)
+
+        def covariance(code: int) -> np.ndarray:
+            own.fit(x[data.labels == code])
+            return own.covariance_
+
+        pooled = np.average([*map(covariance, codes)], axis=0, weights=counts[codes])
+        given = Method("", SimpleNamespace(fit=lda.fit_with_covariance))
+        job = replace(job, method=given, reads_table=False).having(covariance=pooled)
+        return executor.settle_one(job, lambda job: executor.fit(job, replace(data, x=x)))
 
 
 _SPARSE_LDA = Method(

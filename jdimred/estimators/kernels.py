@@ -2,23 +2,36 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.exceptions import NotFittedError
 
 from jdimred._numerics import linalg
 from jdimred._numerics.krylov import most_in_krylov_block
 from jdimred._numerics.models import Status
 from jdimred._numerics.table import require_square
-from jdimred._runtime.method import Job, Method, Need, Padding, Plan, Settings, in_float64
+from jdimred._runtime import executor, programs
+from jdimred._runtime.method import (
+    Job,
+    Method,
+    Need,
+    Padding,
+    Plan,
+    Settings,
+    in_float64,
+    require_memory,
+)
 from jdimred._tables import placement
 from jdimred.core import kernel_pca
 from jdimred.core._solvers import kernels
 from jdimred.estimators import _inputs as inputs
 from jdimred.estimators._base import Fitted, Projection, Schema, estimator
 
-_KERNELS = ("rbf", "poly", "polynomial", "linear", "precomputed")
+_KERNELS: tuple[str, ...] = ("rbf", "poly", "polynomial", "linear", "precomputed")
 
 
 def retry_kernel(job: Job, status: int) -> Settings | None:
@@ -62,6 +75,7 @@ class OnKernel(Projection):
     coef0: float
     n_landmarks: int | None
     random_state: Any
+    _kernels = _KERNELS
 
     def _check_size(self, n_rows: int, n_features: int) -> None:
         if self.kernel == "precomputed":
@@ -101,11 +115,15 @@ class OnKernel(Projection):
             raise ValueError(f"gamma must be {wanted}, got {self.gamma!r}.")
         return np.array(values) if np.ndim(self.gamma) else values[0]
 
+    def _of_tables(self, kernel: Callable[..., Any], n_features: int) -> Callable[..., Any]:
+        _check_traceable(kernel, n_features)
+        return kernel
+
     def _kernel_settings(self, n_features: int) -> dict[str, Any]:
         kernel = self.kernel
         if callable(kernel):
-            _check_traceable(kernel, n_features)
-        elif inputs.choice("kernel, if not callable,", kernel, _KERNELS) == "polynomial":
+            kernel = self._of_tables(kernel, n_features)
+        elif inputs.choice("kernel, if not callable,", kernel, self._kernels) == "polynomial":
             kernel = "poly"
         return {
             "kernel": kernel,
@@ -121,10 +139,37 @@ class OnKernel(Projection):
         return tags
 
 
+@lru_cache(maxsize=16)
+def _bound(kernel: Callable[..., Any], keywords: tuple[Any, ...]) -> Callable[..., Any]:
+    """The same function each time, since a new one would compile anew."""
+    return partial(kernel, **dict(keywords)) if keywords else kernel
+
+
+@lru_cache(maxsize=16)
+def _pair_by_pair(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel of tables that calls a function of two NumPy rows.
+
+    Numbers travel as their bytes, because JAX would narrow float64 on the thread that calls back.
+    """
+
+    def of_tables(a: jax.Array, b: jax.Array) -> jax.Array:
+        def on_host(*tables: Any) -> np.ndarray:
+            rows = (np.ascontiguousarray(own).view(a.dtype)[..., 0] for own in tables)
+            return cdist(*rows, kernel).astype(a.dtype)[..., None].view(np.uint8)
+
+        like = jax.ShapeDtypeStruct((len(a), len(b), a.dtype.itemsize), np.uint8)
+        given = (jax.lax.bitcast_convert_type(own.astype(a.dtype), np.uint8) for own in (a, b))
+        found = jax.pure_callback(on_host, like, *given, vmap_method="sequential")
+        return jax.lax.bitcast_convert_type(found, a.dtype)
+
+    return of_tables
+
+
 def _check_traceable(kernel: Callable[..., Any], n_features: int) -> None:
     table = jax.ShapeDtypeStruct((2, n_features), np.float32)
     try:
-        jax.eval_shape(kernel, table, table)
+        if jax.eval_shape(kernel, table, table).ndim != 2:
+            raise ValueError("It does not give a matrix.")
     except (TypeError, ValueError) as error:
         raise TypeError(
             "A callable kernel must map tables (n, d) and (m, d) to a matrix (n, m) with "
@@ -153,6 +198,7 @@ def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
 _KERNEL_PCA = Method(
     "KernelPCA",
     kernel_pca,
+    densifies=True,
     retry=retry_kernel,
     memory_needed=kernel_need,
     padding=Padding(
@@ -162,7 +208,10 @@ _KERNEL_PCA = Method(
 )
 
 
-@estimator(_KERNEL_PCA)
+_UNUSED: Settings = {"eigen_solver": "auto", "n_jobs": None, "tol": 0, "max_iter": None}
+
+
+@estimator(_KERNEL_PCA, _UNUSED | {"iterated_power": "auto", "copy_X": True})
 class KernelPCA(OnKernel):
     """Principal component analysis in the feature space of a kernel.
 
@@ -170,11 +219,13 @@ class KernelPCA(OnKernel):
     ----------
     n_components : int, optional
         By default all that are not zero, which takes a full eigendecomposition.
-    kernel : {"linear", "rbf", "poly", "precomputed"} or callable
-        A callable maps JAX arrays (n, d) and (m, d) to their (n, m) kernel. With "precomputed",
-        ``X`` is the kernel between its rows and the training rows.
+    kernel : str or callable
+        "linear", "rbf", "poly", "cosine", "sigmoid", "laplacian", "chi2", "additive_chi2" or
+        "precomputed". A callable maps JAX arrays (n, d) and (m, d) to their (n, m) kernel or, far
+        more slowly, two rows to a number. With
+        "precomputed", ``X`` is the kernel between its rows and the training rows.
     gamma : float, (d,) or "scale", optional
-        Of "rbf" and "poly"; ``1 / d`` by default, as in scikit-learn. "scale" is the default of
+        ``1 / d`` by default, as in scikit-learn. "scale" is the default of
         `GeneralizedDiscriminantAnalysis`, which suits any units.
     degree, coef0 : int, float
         Of the polynomial kernel ``(gamma a'b + coef0)^degree``.
@@ -183,8 +234,12 @@ class KernelPCA(OnKernel):
         default the fit is exact up to 16,384 rows and takes 2048 landmarks above that.
     random_state : int or RandomState, optional
         Draws the landmarks. None is a fixed draw.
-    eigen_solver, n_jobs
-        Accepted as in scikit-learn. The solver is chosen by shape.
+    kernel_params : dict, optional
+        Keywords for a callable kernel.
+    remove_zero_eig : bool
+        Drop the components past the rank, even if ``n_components`` asks for them.
+    fit_inverse_transform, alpha : bool, float
+        Learn `inverse_transform`, by kernel ridge regression with this penalty.
 
     Attributes
     ----------
@@ -211,8 +266,12 @@ class KernelPCA(OnKernel):
     coef0: float = 1.0
     n_landmarks: int | None = None
     random_state: Any = None
-    eigen_solver: str = "auto"
-    n_jobs: int | None = None
+    kernel_params: Any = None
+    remove_zero_eig: bool = False
+    fit_inverse_transform: bool = False
+    alpha: float = 1.0
+
+    _kernels = (*_KERNELS, *kernels.OTHERS)
 
     eigenvalues_ = Fitted(axis=-1)
     eigenvectors_ = _ByBasisRow(axis=-1)
@@ -244,7 +303,50 @@ class KernelPCA(OnKernel):
         return replace(job, largest_factorisation=min(job.width, 8 * ((count or job.width) + 8)))
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        if self.remove_zero_eig:
+            return np.asarray(model.rank)
         return self.n_components or np.maximum(np.asarray(model.rank), 1)
 
     def _trimmed(self, model: Any, width: int) -> Any:
         return self._cut(model, width, "dual_coef")
+
+    def _of_tables(self, kernel: Callable[..., Any], n_features: int) -> Callable[..., Any]:
+        kernel = _bound(kernel, tuple((self.kernel_params or {}).items()))
+        try:
+            return super()._of_tables(kernel, n_features)
+        except TypeError:
+            return _pair_by_pair(kernel)
+
+    def _with_scores(self, function: Any, *given: Any) -> np.ndarray:
+        dtype = executor.model_dtype(self.model_)
+        with placement.precision(dtype):
+            arrays = (np.asarray(own, dtype) for own in given)
+            return np.array(programs.call(function, self.model_, *arrays), self._dtype)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, **extra: Any) -> Self:
+        if not self.fit_inverse_transform:
+            super()._fit(X, y, sample_weight)
+            self.__dict__.pop("dual_coef_", None)
+            return self
+        if self.kernel == "precomputed" or np.ndim(self.gamma) or sample_weight is not None:
+            raise ValueError(
+                "Cannot fit_inverse_transform with a precomputed kernel, weights, or a gamma for "
+                "each column."
+            )
+        x, alpha = self._table(X), inputs.real("alpha", self.alpha, 0)
+        need = Need(
+            3 * len(x) ** 2, "the kernel matrix of fit_inverse_transform", "Use fewer rows."
+        )
+        require_memory(need, placement.result_dtype(x))
+        z = self.X_transformed_fit_ = np.array(super()._fit(X, y, None)._apply("transform", X))
+        self.dual_coef_ = self._with_scores(kernel_pca.preimage_coef, z, x, alpha)
+        if not np.isfinite(self.dual_coef_).all():
+            raise ValueError("The kernel of the scores is not positive definite. Raise alpha.")
+        return self
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """Rows (n, d) that have about these scores. It needs ``fit_inverse_transform=True``."""
+        if not hasattr(self, "dual_coef_"):
+            raise NotFittedError("The fit_inverse_transform parameter was not set to True.")
+        given = self._checked(X, inverse=True), self.X_transformed_fit_, self.dual_coef_
+        return self._with_scores(kernel_pca.preimages, *given)

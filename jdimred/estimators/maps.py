@@ -17,7 +17,7 @@ from jdimred._numerics.tuning import current
 from jdimred._runtime import executor, programs
 from jdimred._runtime.driver import each, in_stages, map_opt_level
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Job, Method, Need
+from jdimred._runtime.method import Job, Method, Need, Settings
 from jdimred._tables import placement
 from jdimred._tables.placement import AnyArray
 from jdimred.core import neighbours, tsne, umap
@@ -101,7 +101,9 @@ def _map_method(name: str, core: Any, prefix: str, target: str = "none") -> Meth
         bad = flag(~((weights >= 0) & (weights < np.inf)), Status.BAD_WEIGHTS)
         return replace(model, status=model.status | bad)
 
-    record = Method(name, core, target, memory_needed=_memory_needed, axis_prefix=prefix)
+    record = Method(
+        name, core, target, densifies=True, memory_needed=_memory_needed, axis_prefix=prefix
+    )
     return record.with_fit(fit)
 
 
@@ -256,11 +258,15 @@ class Embedding(Projection):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         given = self.metric == "precomputed"
-        tags.input_tags.pairwise = tags.input_tags.sparse = tags.input_tags.positive_only = given
+        tags.input_tags.pairwise = tags.input_tags.positive_only = given
         return tags
 
 
-@estimator(_map_method("TSNE", tsne, "tSNE"))
+_TSNE_UNUSED: Settings = {"n_iter_without_progress": 300, "min_grad_norm": 1e-7, "angle": 0.5}
+_TSNE_UNUSED |= {"verbose": 0, "n_jobs": None}
+
+
+@estimator(_map_method("TSNE", tsne, "tSNE"), _TSNE_UNUSED, {"metric_params": None})
 class TSNE(Embedding):
     """t-distributed stochastic neighbour embedding: a picture of which rows are near which.
 
@@ -355,7 +361,32 @@ class TSNE(Embedding):
         return [(UserWarning, text)]
 
 
-@estimator(_map_method("UMAP", umap, "UMAP", "either"))
+# Of umap-learn's search and descent, and of options that are refused in any case.
+_UMAP_UNUSED: Settings = {"low_memory": True, "n_jobs": -1, "verbose": False, "tqdm_kwds": None}
+_UMAP_UNUSED |= {"angular_rp_forest": False, "force_approximation_algorithm": False}
+_UMAP_UNUSED |= {"transform_queue_size": 4.0, "transform_seed": 42, "unique": False}
+_UMAP_UNUSED |= {
+    "nearest_neighbor_backend": "auto",
+    "compatibility_layout": None,
+    "optimizer": None,
+}
+_UMAP_UNUSED |= {"recursive_coarsening_ratio": 4, "recursive_init_kwds": None}
+_UMAP_UNUSED |= {"coarse_layout_weights": "transition", "coarsen_on_layout_weights": True}
+_UMAP_UNUSED |= {"init_rescale": "balance", "init_scale_factor": 1.0}
+_UMAP_UNUSED |= {"negative_sample_scale_adaptation_samples": 128}
+_UMAP_UNUSED |= {"dens_lambda": 2.0, "dens_frac": 0.3, "dens_var_shift": 0.1}
+_UMAP_UNUSED |= {"umato_n_hubs": None, "umato_global_epochs": None}
+_UMAP_REFUSED: Settings = {"metric_kwds": None, "a": None, "b": None}
+_UMAP_REFUSED |= {"output_metric": "euclidean", "output_metric_kwds": None}
+_UMAP_REFUSED |= {"set_op_mix_ratio": 1.0, "local_connectivity": 1.0, "target_n_neighbors": -1}
+_UMAP_REFUSED |= {"target_metric": "categorical", "target_metric_kwds": None}
+_UMAP_REFUSED |= {"transform_mode": "embedding", "densmap": False, "output_dens": False}
+_UMAP_REFUSED |= {"disconnection_distance": None, "precomputed_knn": (None, None, None)}
+_UMAP_REFUSED |= {"negative_selection_range": "auto", "negative_sample_scale": None}
+_UMAP_REFUSED |= {"exclude_graph_neighbors": False, "umato": False}
+
+
+@estimator(_map_method("UMAP", umap, "UMAP", "either"), _UMAP_UNUSED, _UMAP_REFUSED)
 class UMAP(Embedding):
     """Uniform manifold approximation and projection: a picture of which rows are near which.
 
@@ -403,8 +434,8 @@ class UMAP(Embedding):
 
     n_neighbors: int = 15
     n_components: int = 2
-    _: KW_ONLY
     metric: str = "euclidean"
+    _: KW_ONLY
     n_epochs: int | None = None
     learning_rate: float = 1.0
     init: Any = "spectral"

@@ -30,7 +30,9 @@ _QDA = Method(
 )
 
 
-@estimator(_QDA)
+@estimator(
+    _QDA, {"solver": "svd", "store_covariance": False, "tol": 1e-4}, {"covariance_estimator": None}
+)
 class QuadraticDiscriminantAnalysis(StreamingClassifier):
     """Bayes' rule for normal classes that differ in spread. By default it equals ``MASS::qda``.
 
@@ -43,17 +45,19 @@ class QuadraticDiscriminantAnalysis(StreamingClassifier):
     priors : (K,) or "uniform", optional
     pooling, shrinkage : float in [0, 1]
         Friedman's two regularisers: toward the pooled covariance, and then toward a multiple of its
-        diagonal. With ``pooling=1`` the result is that of LDA with this shrinkage.
+        diagonal. With ``pooling=1`` the result is that of LDA with this shrinkage. "auto"
+        estimates each class's.
     reg_param : float in [0, 1]
         Toward the identity in the data's units, as in scikit-learn.
-    solver, store_covariance, tol, covariance_estimator
-        See [scikit-learn's arguments](#scikit-learns-arguments).
+
 
     Attributes
     ----------
     classes_, priors_, counts_ : (K,)
     means_ : (K, d)
     covariance_ : (K, d, d)
+    scalings_, rotations_ : (K, d), (K, d, d)
+        Its eigenvalues and eigenvectors.
     log_determinants_ : (K,)
     deficient_ : (K,) bool
         The classes whose own covariance is singular.
@@ -69,23 +73,22 @@ class QuadraticDiscriminantAnalysis(StreamingClassifier):
     _: KW_ONLY
     priors: Any = None
     pooling: float = 0.0
-    shrinkage: float | None = None
+    shrinkage: float | str | None = None
     reg_param: float = 0.0
-    solver: str = "svd"
-    store_covariance: bool = False
-    tol: float = 1e-4
-    covariance_estimator: Any = None
 
     means_ = Fitted()
     covariance_ = Fitted()
     log_determinants_ = Fitted()
     deficient_ = Fitted()
+    scalings_ = Fitted(qda.scalings)
+    rotations_ = Fitted(qda.rotations)
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
-        inputs.choice("covariance_estimator", self.covariance_estimator, (None,))
-        names = ("pooling", "shrinkage", "reg_param")
-        own = {name: inputs.real(name, getattr(self, name) or 0, 0, 1) for name in names}
-        return super()._settings(shape, n_classes) | own
+
+        own = {
+            name: inputs.real(name, getattr(self, name), 0, 1) for name in ("pooling", "reg_param")
+        }
+        return super()._settings(shape, n_classes) | own | inputs.shrinkage(self.shrinkage)
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
         return model.priors.shape[-1]

@@ -42,7 +42,7 @@ _SCALER = Method(
 )
 
 
-@estimator(_SCALER)
+@estimator(_SCALER, {"copy": True})
 class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
     """Give each column mean 0 and variance 1, dividing by the total weight.
 
@@ -53,8 +53,7 @@ class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
     ----------
     with_mean, with_std : bool
         Whether `transform` subtracts the mean, and whether it divides by the scale.
-    copy : bool
-        Accepted as in scikit-learn. The input is never overwritten.
+
 
     Attributes
     ----------
@@ -73,7 +72,6 @@ class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
     _: KW_ONLY
     with_mean: bool = True
     with_std: bool = True
-    copy: bool = True
 
     _missing_advice = None
 
@@ -96,10 +94,10 @@ class StandardScaler(OneToOneFeatureMixin, Invertible, Streaming):
         x.data *= np.asarray(self.scale_)[x.indices] ** (power * bool(self.with_std))
         return x
 
-    def transform(self, X: Any) -> AnyArray:
+    def transform(self, X: Any, copy: Any = None) -> AnyArray:
         """Standardise the rows of ``X`` (n, d)."""
         return self._scaled(X, -1) if inputs.is_sparse(X) else super().transform(X)
 
-    def inverse_transform(self, X: Any) -> AnyArray:
+    def inverse_transform(self, X: Any, copy: Any = None) -> AnyArray:
         """Undo `transform`."""
         return self._scaled(X, 1) if inputs.is_sparse(X) else super().inverse_transform(X)

@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import KW_ONLY, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -20,6 +20,7 @@ from jdimred.core import pca, svd
 from jdimred.core._solvers import spectrum
 from jdimred.estimators import _inputs as inputs, _messages as messages
 from jdimred.estimators._base import Density, Fitted, Invertible, Projection, Schema, estimator
+from jdimred.estimators._correlations import FromMatrix, matrix_fit
 from jdimred.estimators._streams import Streaming
 
 _MAX_SPARSE_FOR_SVD = 2048
@@ -61,7 +62,8 @@ def _memory_needed(job: Job) -> Need:
 
 
 def _spare_axes(job: Job, n_columns: int, n_classes: int) -> Plan | None:
-    is_special = job.settings.get("missing") or job.settings.get("whiten") == "zca"
+    is_special = any(map(job.settings.get, ("missing", "rotation", "by_evidence")))
+    is_special |= "max_rank" in job.settings
     if is_special or job.settings.get("column_weight") is not None:
         return None
     (n_rows, n_features), solver = job.shape, job.settings["solver"]
@@ -120,7 +122,7 @@ _PCA = replace(
     padding=Padding(_spare_axes, _DIMS | {"components": "kd", "mean": "d", "scale": "d"}),
     axis_prefix="PC",
     axes={"components": "a.", "loadings": ".a"} | _VARIANCES,
-    other_axes={"singular_values": "s"},
+    other_axes={"singular_values": "s", "score_weights": "a.", "factor_correlation": "aa"},
     truncate=pca.truncate,
 )
 
@@ -129,7 +131,7 @@ class Spectral(Projection, Invertible):
     """A count or a share of components, and the solvers that find them."""
 
     _solver_setting: str
-    n_components: int | float | None
+    n_components: Any
     tol: float
 
     components_ = Fitted(axis=-2)
@@ -178,22 +180,29 @@ class Spectral(Projection, Invertible):
         return count or np.minimum(np.fmax(np.asarray(model.n_samples).round(), n_rows), n_features)
 
     def _trimmed(self, model: Any, width: int) -> Any:
-        size = placement.round_up(width)
+        size = placement.round_up(max(width, 1))
         return model if size >= model.components.shape[-2] else self._cut(model, size)
 
     def _input_width(self, model: Any, inverse: bool) -> int:
         return model.components.shape[-2 if inverse else -1]
 
 
-@estimator(_PCA)
+_RANDOMIZED: Settings = {
+    "random_state": None,
+    "n_oversamples": 10,
+    "power_iteration_normalizer": "auto",
+}
+
+
+@estimator(_PCA, _RANDOMIZED | {"copy": True, "iterated_power": "auto"})
 class PCA(Spectral, Density, Streaming):
     """Principal component analysis, of a dense or sparse table.
 
     Parameters
     ----------
-    n_components : int, float or None
+    n_components : int, float, "mle" or None
         A count; a share of the variance in (0, 1], to keep the fewest components that explain
-        it; or None for ``min(n, d)``.
+        it; "mle" for Minka's choice; or None for ``min(n, d)``.
     standardize : bool
         Analyse the correlation matrix, so that the columns' units do not matter.
     whiten : bool or "zca"
@@ -202,6 +211,9 @@ class PCA(Spectral, Density, Streaming):
     column_weight : (d,), optional
         Multiplies each column's variance, as areas or a block's share do. A column of weight 0 is
         left out, even if it holds NaN, and is 0 in every result.
+    rotation : str, optional
+        A rotation of `FactorAnalysis` that needs no target, for a count of components. Scores then
+        have unit variance, and all attributes are those of the rotated axes.
     missing : None or "em"
         "em" takes NaN for a missing value. It fits probabilistic PCA to the cells there are, by
         maximum likelihood, and gives each missing value of a new row its expected value. It needs a
@@ -213,8 +225,7 @@ class PCA(Spectral, Density, Streaming):
     tol : float
         The relative residual at which "krylov" stops; 0 means four times the root of epsilon.
         For "em" it is the relative distance left to go.
-    random_state, copy
-        Accepted as in scikit-learn. No result is random and the input is never overwritten.
+
 
     Attributes
     ----------
@@ -224,6 +235,8 @@ class PCA(Spectral, Density, Streaming):
         Components times their standard deviations. Under ``standardize``, the correlations of
         the variables with the scores.
     explained_variance_, explained_variance_ratio_, singular_values_ : (k,)
+    factor_correlation_ : (k, k)
+        Of the rotated scores; None without a rotation.
     mean_, scale_ : (d,)
     noise_variance_ : float
         The variance that the components leave, over the d - k other directions.
@@ -238,16 +251,18 @@ class PCA(Spectral, Density, Streaming):
     array([0.925, 0.053])
     """
 
-    n_components: int | float | None = None
+    n_components: int | float | str | None = None
     _: KW_ONLY
     standardize: bool = False
     whiten: bool | str = False
     column_weight: Any = None
+    rotation: str | None = None
     missing: str | None = None
     svd_solver: str = "auto"
     tol: float = 0.0
-    random_state: Any = None
-    copy: bool = True
+
+    n_oversamples: int = 10
+    power_iteration_normalizer: str = "auto"
 
     _solver_setting = "svd_solver"
 
@@ -255,6 +270,18 @@ class PCA(Spectral, Density, Streaming):
     mean_ = Fitted()
     scale_ = Fitted()
     noise_variance_ = Fitted()
+    factor_correlation_ = Fitted()
+
+    def _request(self) -> tuple[int | None, float | None]:
+        # A share of 1 cuts nothing, but has the width read from the rank.
+        if str(self.n_components) == "0":
+            return 1, None
+        return (None, 1.0) if str(self.n_components) == "mle" else super()._request()
+
+    def _check_size(self, n_rows: int, n_features: int) -> None:
+        super()._check_size(n_rows, n_features)
+        if str(self.n_components) == "mle" and n_rows < n_features:
+            raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
 
     def _settings(self, shape: tuple[int, int], n_classes: int) -> dict[str, Any]:
         settings = super()._settings(shape, n_classes)
@@ -268,6 +295,14 @@ class PCA(Spectral, Density, Streaming):
                 self._request()[0],
             )
             own |= {"n_components": None, "max_rank": count and np.asarray(count, np.int32)}
+        if str(self.n_components) == "0":
+            own["max_rank"] = np.asarray(0, np.int32)
+        if str(self.n_components) == "mle":
+            own |= {"by_evidence": True, "variance_fraction": None}
+        if self.rotation is not None:
+            if settings["n_components"] is None or self.whiten == "zca":
+                raise ValueError("A rotation needs a count of components, and no whiten='zca'.")
+            own["rotation"] = self.rotation
         if self.column_weight is not None:
             weight = own["column_weight"] = np.asarray(self.column_weight, np.float64)
             if weight.shape != shape[1:] or not np.all((weight >= 0) & (weight < np.inf)):
@@ -279,9 +314,11 @@ class PCA(Spectral, Density, Streaming):
         return None if self.missing else "With missing='em', every cell there is gets used. "
 
     def _is_nested(self) -> bool:
-        return not self.missing and self.whiten != "zca"
+        return not (self.missing or self.rotation or self.whiten == "zca")
 
     def _widths(self, model: Any, n_rows: Any, n_features: int) -> Any:
+        if str(self.n_components) == "0":
+            return 0
         return n_features if self.whiten == "zca" else super()._widths(model, n_rows, n_features)
 
     def _input_width(self, model: Any, inverse: bool) -> int:
@@ -301,16 +338,35 @@ class PCA(Spectral, Density, Streaming):
                 "standardize=True helps if the columns' scales differ."
             )
             found.append((UserWarning, text))
-        if model.rank.item() == 0:
+        if model.rank.item() == 0 and str(self.n_components) != "0":
             found.append((UserWarning, "Every column is constant, so all components are zero."))
-        elif inputs.is_correlation(data.x):
+        elif not isinstance(self, FromMatrix) and inputs.is_correlation(data.x):
             text = (
                 "X looks like a correlation matrix, but its rows were taken for observations. For "
-                "the matrix's own components use numpy.linalg.eigh, and for its factors "
+                "the matrix's own components use PCA.fit_correlation, and for its factors "
                 "FactorAnalysis.fit_correlation."
             )
             found.append((UserWarning, text))
         return found
+
+    def _for_matrices(self) -> "PCA":
+        return _MatrixPCA(**self.get_params())
+
+    def fit_correlation(self, r: Any, n_samples: float = 1e9) -> Self:
+        """Fit to the correlation or covariance matrix ``r`` (d, d) of ``n_samples`` rows.
+
+        `transform` then takes centred rows on the scale of the matrix.
+        """
+        weight = inputs.real("n_samples", n_samples, 2)
+        return self._adopt_fit(self._for_matrices().fit(r, sample_weight=weight))
+
+    def get_covariance(self) -> AnyArray:
+        """The covariance (d, d) under probabilistic PCA, in the data's units."""
+        return self._derived(pca.covariance)
+
+    def get_precision(self) -> AnyArray:
+        """The inverse of `get_covariance`."""
+        return self._derived(pca.precision)
 
     def t_squared(self, X: Any) -> AnyArray:
         """Hotelling's T-squared (n,): how far each row is from the mean, within the components."""
@@ -334,7 +390,15 @@ class PCA(Spectral, Density, Streaming):
         return self._apply("impute", X)
 
 
-@estimator(_SVD)
+def _of_matrix(matrix: Any, n_samples: Any, solver: str, tol: Any, missing: Any, **own: Any) -> Any:
+    return pca.fit_correlation(matrix, n_samples, **own)
+
+
+class _MatrixPCA(FromMatrix, PCA):
+    _method = replace(_PCA.with_fit(matrix_fit(_of_matrix)), padding=None, retry=in_float64)
+
+
+@estimator(_SVD, _RANDOMIZED | {"n_iter": 5})
 class TruncatedSVD(Spectral):
     """The leading singular values and vectors of a dense or sparse table, with no centring.
 
@@ -349,8 +413,7 @@ class TruncatedSVD(Spectral):
         As ``svd_solver`` of `PCA`. All give the same answer.
     tol : float
         The relative residual at which "krylov" stops; 0 means four times the root of epsilon.
-    n_iter, random_state
-        Accepted as in scikit-learn. No result is random, and iteration stops on a residual.
+
 
     Attributes
     ----------
@@ -376,8 +439,6 @@ class TruncatedSVD(Spectral):
     _: KW_ONLY
     algorithm: str = "auto"
     tol: float = 0.0
-    n_iter: int = 5
-    random_state: Any = None
 
     _solver_setting = "algorithm"
 

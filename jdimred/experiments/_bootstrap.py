@@ -222,7 +222,7 @@ def bootstrap(
         problem = Problem.of(estimator, x, y, groups, sample_weight)
         kinds, width = estimator._method.axes, fitted._n_features_out
         estimates = {own: _cut(getattr(fitted, f"{own}_"), kinds[own], width) for own in kinds}
-        if isinstance(template.n_components, float):
+        if isinstance(template.n_components, float | str):
             template.n_components = width
         data, schema = template._dataset(problem.x, y, sample_weight)
         job = template._job(len(problem), schema, 8)

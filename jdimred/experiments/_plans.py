@@ -82,6 +82,7 @@ def _jobs(steps: list[Any], schema: Schema, n_rows: int, nested: dict[int, int])
         counts = {COUNT: np.asarray(step.n_components, np.int32)} if at in nested else {}
         if counts:
             step = copy.copy(step).set_params(n_components=nested[at])
+        step._check_arguments()
         target = step._method.target
         own = replace(schema, classes=None) if target == "none" else schema
         job = step._job(n_rows, own if target == "numbers" else replace(own, n_targets=0), 2)

@@ -47,7 +47,20 @@ def axis_title(model: Any, axis: int) -> str:
 
 def variable_names(model: Any) -> np.ndarray:
     numbered = [f"x{at}" for at in range(model.n_features_in_)]
+    if hasattr(model, "feature_positions_"):
+        numbered = [f"{own:g}" for own in model.feature_positions_]
     return np.asarray(getattr(model, "feature_names_in_", numbered), object)
+
+
+def positions(model: Any) -> np.ndarray | None:
+    """The columns' names as numbers, if five or more are in order, as wavelengths are."""
+    try:
+        found = variable_names(model).astype(np.float64)
+    except ValueError:
+        return None
+    return (
+        found if len(found) >= 5 and abs(np.sign(np.diff(found)).sum()) == len(found) - 1 else None
+    )
 
 
 def loading_matrix(model: Any) -> tuple[np.ndarray, str]:

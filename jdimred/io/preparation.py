@@ -19,6 +19,13 @@ class Numbers:
 
 
 @dataclass(frozen=True)
+class Ranks(Numbers):
+    """A column of answers in words. ``values`` has the number of each, in lower case."""
+
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Levels:
     """A column of text, as one indicator for each of ``levels``.
 
@@ -41,7 +48,7 @@ class Preparation:
     """The rules that make a model's columns, then an optional fitted `StandardScaler`.
 
     ``label`` and ``row_names`` name the columns that are carried over to the results, and
-    ``targets`` those that a regression predicts.
+    ``targets`` those that a regression predicts. ``na`` has the codes of missing values.
     """
 
     rules: list[Numbers | Levels]
@@ -49,6 +56,7 @@ class Preparation:
     row_names: str | None = None
     scaler: Any = None
     targets: list[str] | None = None
+    na: list[str] | None = None
 
     @property
     def names(self) -> list[str]:

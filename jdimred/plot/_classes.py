@@ -9,9 +9,10 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon
 
+from jdimred.estimators import _inputs as inputs
 from jdimred.plot import _style
+from jdimred.plot._style import MAX_NAMED
 
-MAX_NAMED = 30
 # Above this, markers are too small to differ in shape, and a vector file grows too large.
 _CROWD = 2000
 _MAX_NUMBERED_CLASSES = 20
@@ -60,19 +61,27 @@ def classes_of(y: Any, n_rows: int, among: Any = None) -> Classes:
     labels = np.unique(values[known])
     if among is not None and np.isin(labels, among).all():
         labels = np.asarray(among)
+    order = np.arange(len(labels))
+    if inputs.is_categorical(y):
+        places = {label: at for at, label in enumerate(y.dtype.categories)}
+        order = np.argsort([places.get(label, len(places)) for label in labels], kind="stable")
     codes = np.full(n_rows, -1)
-    codes[known] = np.searchsorted(labels, values[known])
+    codes[known], labels = np.argsort(order)[np.searchsorted(labels, values[known])], labels[order]
     return Classes(labels, codes, _style.colours(len(labels)), _title(y))
 
 
-def is_measurement(y: Any, n_rows: int, among: Any = None) -> bool:
+def is_measurement(y: Any, n_rows: int, among: Any, color: str) -> bool:
     values, known = _known(y, n_rows)
-    if among is not None or values.dtype.kind not in "fiu":
+    if inputs.choice("color", color, ("auto", "classes", "scale")) != "auto":
+        if color == "scale" and values.dtype.kind not in "fiub":
+            raise ValueError("A colour scale needs y to hold numbers.")
+        return color == "scale"
+    if among is not None or inputs.is_categorical(y) or values.dtype.kind not in "fiu":
         return False
     return bool((values[known] % 1).any()) or len(np.unique(values[known])) > _MAX_NUMBERED_CLASSES
 
 
-def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any = None) -> Classes | None:
+def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any, color: str) -> Classes | None:
     """Draw points (n, 2), smaller and fainter as they grow many, and give their classes if any."""
     count = len(z)
     look: Any = {"s": float(np.clip(25_000 / count, 0.4, 22)), "linewidths": 0}
@@ -83,7 +92,7 @@ def scatter(ax: Axes, z: np.ndarray, y: Any, among: Any = None) -> Classes | Non
     # In a fixed random order, so that the last class does not cover the others.
     order = np.random.default_rng(0).permutation(count)
     across, up = z[order].T
-    if is_measurement(y, count, among):
+    if is_measurement(y, count, among, color):
         values, known = _known(y, count)
         shades = np.where(known, values, np.nan)[order]
         points = ax.scatter(across, up, c=shades, cmap="viridis", plotnonfinite=True, **look)
@@ -135,5 +144,8 @@ def name_in_place(ax: Axes, z: np.ndarray, classes: Classes) -> None:
             across, up = own[squares[:, len(own) // 3].argmin()]
             text = _style.literal(label)
             half = spacer.letter * len(text) / 2
-            up = spacer.place(across - half, across + half, up)
-            ax.text(across, up, text, ha="center", **_style.NAME)
+            height = spacer.place(across - half, across + half, up)
+            line = None if height == up else _style.LEADER | {"color": _style.INK, "shrinkB": 0}
+            ax.annotate(
+                text, (across, up), (across, height), ha="center", arrowprops=line, **_style.NAME
+            )

@@ -15,6 +15,7 @@ from jdimred.plot import _style
 _MAX_SIMULATED_COLUMNS = 200
 _MAX_WRITTEN_AXES = 10
 _MAX_NAMED_STEPS = 25
+_MAX_LINES = 5
 
 
 def _noise(model: Any, parallel: bool | None) -> np.ndarray | None:
@@ -86,6 +87,9 @@ def scree(
 def loadings(model: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
     """A heat map of the ``most`` strongest variables against the first ten axes.
 
+    Columns that are named by numbers in order, such as wavelengths, give a line for each of the
+    first five axes instead.
+
     It shows ``loadings_`` for PCA and factor analysis, ``structure_`` for LDA, and otherwise
     ``components_``.
 
@@ -95,6 +99,20 @@ def loadings(model: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
     >>> ax = plot.loadings(jdimred.PCA(2).fit(X))
     """
     matrix, measure = descriptions.loading_matrix(model)
+    if (places := descriptions.positions(model)) is not None:
+        ax, count = _style.frame(ax, 4), min(matrix.shape[1], _MAX_LINES)
+        ax.axhline(0, color=_style.GREY, lw=0.6)
+        for axis, colour in enumerate(_style.colours(count)):
+            ax.plot(
+                places,
+                matrix[:, axis],
+                color=colour,
+                lw=1.2,
+                label=descriptions.axis_names(model, count)[axis],
+            )
+        ax.set(xlabel="Column", ylabel=measure)
+        _style.legend_above(ax)
+        return ax
     matrix = matrix[:, :_MAX_WRITTEN_AXES]
     shown = descriptions.strongest(matrix, most)
     values, ax = matrix[shown], _style.frame(ax, _style.height_for(len(shown)))

@@ -26,6 +26,7 @@ def scores(
     *,
     axes: tuple[int, int] = (0, 1),
     ellipses: float | None = 0.95,
+    color: str = "auto",
     ax: Axes | None = None,
 ) -> Axes:
     """The rows of ``x`` on two axes of a fitted model, coloured by ``y``.
@@ -34,6 +35,9 @@ def scores(
     ----------
     y : (n,), optional
         Classes, or a measurement, which gets a colour scale.
+    color : {"auto", "classes", "scale"}
+        Which of those ``y`` is. By default a categorical dtype, text, or up to 20 whole numbers are
+        classes.
     axes : (int, int)
         Counted from 0.
     ellipses : float or None
@@ -45,7 +49,7 @@ def scores(
     >>> ax = plot.scores(jdimred.PCA(2).fit(X), X, y)
     """
     z, ax = descriptions.project(model, x, axes), _style.frame(ax)
-    classes = _classes.scatter(ax, z, y, getattr(model, "classes_", None))
+    classes = _classes.scatter(ax, z, y, getattr(model, "classes_", None), color)
     if classes is not None and ellipses is not None:
         _classes.draw_ellipses(ax, z, classes, ellipses)
     _title_axes(ax, model, axes)
@@ -59,7 +63,7 @@ def _name_arrows(ax: Axes, tips: np.ndarray, names: np.ndarray, span: float) -> 
         side = 1 if across >= 0 else -1
         left, right = sorted((across, across + side * letter * len(name)))
         height = spacer.place(left, right, up)
-        line = {"arrowstyle": "-", "color": _style.GREY, "lw": 0.6, "relpos": (side < 0, 0.5)}
+        line = _style.LEADER | {"relpos": (side < 0, 0.5)}
         step, leader = (0.5, None) if height == up else (2, line)
         at, edge = (across + side * letter * step, height), "left" if side > 0 else "right"
         ax.annotate(name, (across, up), at, ha=edge, arrowprops=leader, **_style.NAME)
@@ -83,6 +87,7 @@ def biplot(
     *,
     axes: tuple[int, int] = (0, 1),
     most: int = 10,
+    color: str = "auto",
     ax: Axes | None = None,
 ) -> Axes:
     """The rows as in `scores`, with arrows for the ``most`` variables that load highest.
@@ -97,7 +102,7 @@ def biplot(
     """
     matrix = descriptions.loading_matrix(model)[0]
     z, ax = descriptions.project(model, x, axes), _style.frame(ax)
-    _classes.scatter(ax, z, y, getattr(model, "classes_", None))
+    _classes.scatter(ax, z, y, getattr(model, "classes_", None), color)
     lengths = np.hypot(*matrix[:, list(axes)].T)
     shown = _longest(matrix[:, list(axes)], most)
     reach = np.quantile(np.hypot(*z.T), 0.95)
@@ -115,7 +120,9 @@ def biplot(
     return ax
 
 
-def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | None = None) -> Axes:
+def histograms(
+    model: Any, x: Any, y: Any = None, *, axis: int = 0, color: str = "auto", ax: Axes | None = None
+) -> Axes:
     """The rows of ``x`` on one axis, as a histogram of unit area for each class of ``y``.
 
     Examples
@@ -125,7 +132,7 @@ def histograms(model: Any, x: Any, y: Any = None, *, axis: int = 0, ax: Axes | N
     """
     z, ax = descriptions.project(model, x, (axis,))[:, 0], _style.frame(ax, 3.6)
     among = getattr(model, "classes_", None)
-    plain = y is None or _classes.is_measurement(y, len(z), among)
+    plain = y is None or _classes.is_measurement(y, len(z), among, color)
     y, among = (np.zeros(len(z)), None) if plain else (y, among)
     classes = _classes.classes_of(y, len(z), among)
     # A few outliers would otherwise squeeze all the others into one bin.
@@ -173,9 +180,9 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         raise ValueError(f"The regions of {type(model).__name__} are drawn only for two columns.")
     z = np.asarray(x, np.float64) if in_data else descriptions.project(model, x, (0, 1))
     ax = _style.frame(ax)
-    classes = _classes.scatter(ax, z, y, labels)
+    classes = _classes.scatter(ax, z, y, labels, "classes")
     assert classes is not None
-    if not np.array_equal(classes.labels, labels):
+    if not np.array_equal(np.sort(classes.labels), labels):
         raise ValueError(f"y has labels that the model lacks; its classes are {labels.tolist()}.")
     limits = (*ax.get_xlim(), *ax.get_ylim())
     across, up = np.linspace(*limits[:2], _GRID), np.linspace(*limits[2:], _GRID)
@@ -195,12 +202,15 @@ def regions(model: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     for code in np.unique(codes)[1:]:
         ax.contour(across, up, codes == code, [0.5], colors=_style.INK, linewidths=0.7, zorder=3)
     look: Any = {"aspect": "auto", "interpolation": "nearest", "origin": "lower", "alpha": 0.2}
-    shades, last = ListedColormap(classes.colours), len(labels) - 1
+    shades, last = (
+        ListedColormap(np.array(classes.colours)[np.argsort(classes.labels)]),
+        len(labels) - 1,
+    )
     ax.imshow(codes, shades, vmin=-0.5, vmax=last + 0.5, extent=limits, **look)
     return ax
 
 
-def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
+def embedding(source: Any, y: Any = None, *, color: str = "auto", ax: Axes | None = None) -> Axes:
     """A fitted `TSNE` or `UMAP`, or any coordinates (n, k), on the first two dimensions.
 
     Points shrink as they grow many, and classes are named where they lie. There are no ticks,
@@ -219,7 +229,7 @@ def embedding(source: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
     if not np.isfinite(z).all():
         raise ValueError("The coordinates hold NaN or infinity.")
     z, ax = z[:, :2].astype(np.float64), _style.frame(ax, 5.2)
-    if (classes := _classes.scatter(ax, z, y)) is not None:
+    if (classes := _classes.scatter(ax, z, y, None, color)) is not None:
         _classes.name_in_place(ax, z, classes)
     across, up = descriptions.axis_names(source, 2)
     ax.set(xticks=[], yticks=[], xlabel=across, ylabel=up)

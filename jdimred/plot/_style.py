@@ -1,9 +1,12 @@
 """Colours, text and frames that all figures share."""
 
 import itertools
+from functools import cache
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.patheffects import withStroke
 
 # Okabe and Ito, Color Universal Design (2008), without the yellow, which is faint on white.
@@ -18,10 +21,27 @@ HALO = [withStroke(linewidth=2.5, foreground="white")]
 NAME: Any = {"va": "center", "size": "small", "path_effects": HALO}
 LEGEND: Any = {"frameon": False, "fontsize": "small"}
 _LONGEST_NAME = 32
+MAX_NAMED = 30
+LEADER: Any = {"arrowstyle": "-", "color": GREY, "lw": 0.6}
+
+
+@cache
+def _extended() -> list[str]:
+    """Petroff's, and then each time the colour furthest from the others and from white."""
+    grid = np.array([*itertools.product(np.linspace(0, 1, 7), repeat=3)])
+    chosen = list(_MANY)
+    while len(chosen) < MAX_NAMED:
+        taken = to_rgba_array([*chosen, "white", "lightyellow", "lightcyan", "mistyrose", GREY])[
+            :, :3
+        ]
+        # The eye tells greens apart best, and blues worst.
+        distances = (grid[:, None] - taken) ** 2 @ [3, 4, 2]
+        chosen.append(to_hex(grid[distances.min(axis=1).argmax()]))
+    return chosen
 
 
 def colours(count: int) -> list[str]:
-    palette = _FEW if count <= len(_FEW) else _MANY
+    palette = _FEW if count <= len(_FEW) else _extended()
     return [palette[at % len(palette)] for at in range(count)]
 
 

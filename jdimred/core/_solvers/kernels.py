@@ -15,7 +15,31 @@ from jdimred.core._solvers.kernel_width import ordinary_variance
 from jdimred.core.moments import Moments
 
 Form = str | Callable[[Array, Array], Array]
-NAMES = ("rbf", "poly", "linear", "precomputed")
+
+
+def _unit_rows(x: Array) -> Array:
+    return x * reciprocal(safe_sqrt(squared_lengths(x)))[:, None]
+
+
+def _summed(term: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """The sum of a term over the columns, for each pair of rows."""
+    return lax.map(lambda row: jnp.sum(term(row, b), axis=1), a)
+
+
+def _chi_square(a: Array, b: Array) -> Array:
+    # Negative cells have no such distance.
+    return jnp.where((a < 0) | (b < 0), jnp.nan, (a - b) ** 2 * reciprocal(a + b))
+
+
+# Kernels of the rows as they are, as functions of two tables and the `Kernel`.
+OTHERS: dict[str, Callable[[Array, Array, Any], Array]] = {
+    "cosine": lambda a, b, _: inner(_unit_rows(a), _unit_rows(b)),
+    "sigmoid": lambda a, b, own: jnp.tanh(inner(a * own.gamma, b) + own.coef0),
+    "laplacian": lambda a, b, own: jnp.exp(-_summed(lambda a, b: own.gamma * abs(a - b), a, b)),
+    "chi2": lambda a, b, own: jnp.exp(-_summed(lambda a, b: own.gamma * _chi_square(a, b), a, b)),
+    "additive_chi2": lambda a, b, _: -_summed(_chi_square, a, b),
+}
+NAMES = ("rbf", "poly", "linear", "precomputed", *OTHERS)
 MAX_EXACT_ROWS = 16384
 DEFAULT_LANDMARKS = 2048
 # Products of rows beyond this squared length have lost the distances between near ones.
@@ -41,6 +65,8 @@ class Kernel:
 
     def __call__(self, a: Array, b: Array) -> Array:
         """The (n, m) kernel between the rows of ``a`` and of ``b``."""
+        if isinstance(self.form, str) and self.form in OTHERS:
+            return OTHERS[self.form](a, b, self)
         if callable(self.form):
             values = jnp.asarray(self.form(a, b))
             if values.shape != (a.shape[0], b.shape[0]):
@@ -53,7 +79,7 @@ class Kernel:
 
     def blocks(self, a: Array, b: Array, places: list[tuple[slice, slice]]) -> list[Array]:
         """Some blocks of the kernel, each at its rows of ``a`` and of ``b``."""
-        if callable(self.form):
+        if not self.is_named:
             return [self(a[i], b[j]) for i, j in places]
         lengths = squared_lengths(a), squared_lengths(b)
 

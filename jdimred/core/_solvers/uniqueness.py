@@ -9,6 +9,7 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
@@ -27,6 +28,7 @@ MIN_UNIQUENESS = 0.005
 MAX_COLUMNS_FOR_NEWTON = 128
 _LOWER_BOUND = math.log(MIN_UNIQUENESS)
 _LONGEST_STEP = 2.0
+_START_RANGE = 4.0
 
 
 class Solution(NamedTuple):
@@ -231,7 +233,18 @@ def _within_bounds(position: Array) -> Array:
     return jnp.clip(position, _LOWER_BOUND, 0)
 
 
-def solve(profile: Profile, optimizer: Any, tol: Any, max_iter: int | None) -> Solution:
+def _other_starts(first: Array, count: int) -> Array:
+    """The first start, and others that shrink its uniquenesses unevenly.
+
+    Local optima differ in which variables come to define a factor by themselves.
+    """
+    shares = (noise((count, len(first)), first.dtype) + 1) / 2
+    return _within_bounds(first - _START_RANGE * shares**8).at[0].set(first)
+
+
+def solve(
+    profile: Profile, optimizer: Any, tol: Any, max_iter: int | None, n_init: int
+) -> Solution:
     """Descend until the next step would move no uniqueness by more than ``tol``."""
     dtype = profile.correlations.dtype
     # Few optimisers but Newton's can close in on a minimum to the last digits.
@@ -241,8 +254,20 @@ def solve(profile: Profile, optimizer: Any, tol: Any, max_iter: int | None) -> S
 
     max_iter = max_iter or (300 if optimizer is None else 10_000)
     rule = descent.guarded_steps() if optimizer is None else optimizer
-    problem = (fixed.evaluate, _within_bounds, *fixed.first_guess())
-    position, point, n_iter = descent.descend(*problem, rule, tolerance, max_iter)
+    first, guess = fixed.first_guess()
+
+    def descend(start: Array) -> tuple[Array, descent.Point, Array]:
+        return descent.descend(
+            fixed.evaluate, _within_bounds, start, guess, rule, tolerance, max_iter
+        )
+
+    if n_init == 1:
+        position, point, n_iter = descend(first)
+    else:
+        found = jax.vmap(descend)(_other_starts(first, n_init))
+        values = jnp.nan_to_num(found[1].value, nan=jnp.inf)
+        best = jnp.argmax(values <= jnp.min(values) + found[1].noise)
+        position, point, n_iter = jax.tree.map(lambda leaf: leaf[best], found)
     heywood, pairs = position <= _LOWER_BOUND, point.extra.first(profile.n_factors)
 
     def gradient(correlations: Array, pairs: Eigenpairs, found: Array, trial: Array) -> Array:
@@ -257,5 +282,9 @@ def solve(profile: Profile, optimizer: Any, tol: Any, max_iter: int | None) -> S
     position = descent.differentiable(stationarity, position)
     psi = jnp.where(heywood, MIN_UNIQUENESS, jnp.exp(position))
     loadings = profile.loadings(psi, profile.differentiable(psi, pairs))
+    if not profile.likelihood:
+        # Least squares would give a variable at the bound more than all of its variance.
+        communalities = jnp.where(heywood, jnp.sum(loadings**2, axis=1), 1 - MIN_UNIQUENESS)
+        loadings *= jnp.sqrt((1 - MIN_UNIQUENESS) / communalities)[:, None]
     tied = eigen.tie_flag(jnp.where(pairs.values > 1, pairs.values, 0))
     return Solution(psi, loadings, heywood, n_iter, point.distance <= tolerance, tied)

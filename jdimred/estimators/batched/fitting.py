@@ -170,6 +170,7 @@ def fit(template: Any, members: Members, ys: Any, sample_weight: Any, align: str
     weights = reading.read_weights(members, sample_weight)
     if not isinstance(template, Estimator):
         return _apart(template, members, ys, weights, [])
+    template._check_arguments()
     labels = reading.read_labels(members, ys, weights, template._target_kind(ys))
     if len(kinds := _kinds(template, members, labels, ys)) < 2:
         stack = _stack(template, members, labels, weights, ys)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -21,7 +21,7 @@ from jdimred._runtime import executor, programs
 from jdimred._runtime.batches import take
 from jdimred._runtime.driver import in_stages
 from jdimred._runtime.executor import Dataset
-from jdimred._runtime.method import Need, require_memory
+from jdimred._runtime.method import Need, Settings, require_memory
 from jdimred._tables import placement, threads
 from jdimred._tables.host import HostTable
 from jdimred._tables.placement import FLOAT32, FLOAT64, is_large, lengthened
@@ -89,6 +89,14 @@ def _as_linear(estimator: Any, n_classes: int) -> tuple[dict[str, Any], float] |
     return None
 
 
+def of_rows(params: Settings, n_rows: int, rows: Any) -> Settings:
+    """Keywords of a model's ``fit``, with those that have an entry for each row cut to ``rows``."""
+    return {
+        name: np.asarray(own)[rows] if np.shape(own)[:1] == (n_rows,) else own
+        for name, own in params.items()
+    }
+
+
 @dataclass(frozen=True)
 class Task:
     """``linear`` holds the settings of the rank-one updates, if they can stand in for refits.
@@ -103,6 +111,7 @@ class Task:
     linear: dict[str, Any] | None
     rows_per_column: float
     pool: Folds | None = None
+    params: Settings = field(default_factory=dict)
 
     def can_update(self, n_columns: int, train: np.ndarray) -> bool:
         """Whether updates equal a refit of this many columns, which few rows make special."""
@@ -164,7 +173,8 @@ class Task:
             bucket = placement.power_of_four if x.size <= _CHEAP_CELLS else placement.round_up
             x = placement.resized(x, 1, bucket(width))
 
-        fitted = fit_clone(self.estimator, *self._part(x, train))
+        params = of_rows(self.params, len(x), train)
+        fitted = fit_clone(self.estimator, *self._part(x, train), **params)
         return fitted, None if test is None else self._outcome(fitted, *self._part(x, test))
 
 
@@ -182,10 +192,18 @@ class Wrapper(SupervisedSelector):
 
     @property
     def _missing_advice(self) -> str | None:  # type: ignore[override]
-        allowed = self.estimator is not None and get_tags(self.estimator).input_tags.allow_nan
+        # A pipeline does not say that its first step takes NaN.
+        first = self.estimator.steps[0][1] if hasattr(self.estimator, "steps") else self.estimator
+        allowed = hasattr(first, "fit") and get_tags(first).input_tags.allow_nan
         return None if allowed else ""
 
+    def _has_many_targets(self, y: Any) -> bool:
+        shape = () if y is None or self.estimator is None else np.asarray(y).shape
+        return len(shape) == 2 and shape[1] > 1
+
     def _target_kind(self, y: Any) -> str:
+        if self._has_many_targets(y):
+            return "none"  # They go to the model as they are.
         tags = None if self.estimator is None else get_tags(self.estimator)
         # A pipeline does not say that its last step needs a target.
         predicts = tags is None or tags.estimator_type in ("classifier", "regressor")
@@ -198,7 +216,9 @@ class Wrapper(SupervisedSelector):
             return "numeric"
         return super()._wanted_target()
 
-    def _task(self, data: Dataset, schema: Schema, groups: Any) -> Task:
+    def _task(
+        self, data: Dataset, schema: Schema, groups: Any = None, targets: Any = None, **params: Any
+    ) -> Task:
         x, estimator = data.x, self.estimator
         classes, names = schema.classes, schema.names
         if estimator is None:
@@ -206,24 +226,31 @@ class Wrapper(SupervisedSelector):
         # Categories may be fractions, which no classifier takes for labels.
         fractions = classes is not None and classes.dtype.kind == "f" and (classes % 1).any()
         y = data.labels if classes is None or fractions else classes[data.labels]
-        problem = Problem.of(estimator, x, y, groups, data.weights)
+        problem = Problem.of(estimator, x, y if targets is None else targets, groups, data.weights)
         if problem.n_classes == 1:
             self._require_usable(Status.TOO_FEW_CLASSES, data, names)
         messages.require_finite(x, data.weights, names, self._missing_advice)
         known = self.scoring in (_NUMBER_SCORES if classes is None else _CLASS_SCORES)
-        updates = known and problem.n_classes <= _MAX_UPDATED_CLASSES
+        updates = (
+            known and problem.n_classes <= _MAX_UPDATED_CLASSES and targets is None and not params
+        )
         linear = _as_linear(estimator, problem.n_classes) if updates else None
         if linear and self.scoring == "neg_log_loss":
             linear[0]["greatest_loss"] = _linear.loss_of_certainty(placement.result_dtype(x))
-        return Task(problem, names, estimator, self.scoring, *(linear or (None, 0)))
+        task = Task(problem, names, estimator, self.scoring, *(linear or (None, 0)))
+        return replace(task, params=params)
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, **params: Any
+    ) -> Self:
         """Search the columns of ``X`` (n, d) for the target ``y`` (n,).
 
         ``sample_weight`` holds repeat counts, in fitting and in scoring. Rows of one of the
-        ``groups`` (n,) stay in one fold.
+        ``groups`` (n,) stay in one fold. ``params`` go to the estimator's ``fit``, as does a ``y``
+        of several columns.
         """
-        return self._fit(X, y, sample_weight, groups=groups)
+        targets = y if self._has_many_targets(y) else None
+        return self._fit(X, y, sample_weight, groups=groups, targets=targets, **params)
 
 
 def settled(by_fold: Any, sizes: Any, order: Any, n_features: int, **rule: Any) -> Any:

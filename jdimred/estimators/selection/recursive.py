@@ -1,10 +1,12 @@
 """The `RFE` estimator."""
 
+import warnings
 from dataclasses import KW_ONLY, replace
 from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
@@ -21,7 +23,7 @@ from jdimred.estimators._base import Fitted, Schema, estimator
 from jdimred.estimators._problem import fit_clone
 from jdimred.estimators.scaler import StandardScaler
 from jdimred.estimators.selection._base import Kept, how_many
-from jdimred.estimators.selection._task import Placed, Task, Wrapper, settled
+from jdimred.estimators.selection._task import Placed, Task, Wrapper, of_rows, settled
 
 Path = tuple[list[int], list[Any]]
 
@@ -54,7 +56,8 @@ def _merits(fitted: Any, getter: Any, size: int) -> np.ndarray:
                 "Give an importance_getter, or use SequentialFeatureSelector."
             )
         getter = names[0]
-    values = np.asarray((getter if callable(getter) else attrgetter(getter))(fitted), np.float64)
+    values = (getter if callable(getter) else attrgetter(getter))(fitted)
+    values = np.asarray(values.toarray() if issparse(values) else values, np.float64)
     return np.sum(np.atleast_2d(values)[:, :size] ** 2, axis=0)
 
 
@@ -96,14 +99,14 @@ def _through(method: str) -> Any:
 
     def call(self: "RFE", X: Any, *arguments: Any, **keywords: Any) -> Any:
         check_is_fitted(self, "estimator_")
-        kept = np.asarray(self.transform(X))
+        kept = self._kept(X)
         return getattr(self.estimator_, method)(kept, *arguments, **keywords)
 
     call.__name__, call.__doc__ = method, f"``estimator_.{method}`` on the kept columns of ``X``."
     return available_if(lambda self: hasattr(self.estimator, method))(call)
 
 
-@estimator(Method("RFE", recursive, "either"))
+@estimator(Method("RFE", recursive, "either", densifies=True), {"verbose": 0})
 class RFE(Wrapper):
     """Recursive feature elimination: drop the columns that a model weighs least, and refit.
 
@@ -169,16 +172,22 @@ class RFE(Wrapper):
     predict_log_proba = _through("predict_log_proba")
     decision_function = _through("decision_function")
 
-    def _fit_alone(self, data: Dataset, schema: Schema, groups: Any = None) -> Any:
+    def _fit_alone(self, data: Dataset, schema: Schema, **given: Any) -> Any:
         size, wanted = data.x.shape[1], self.n_features_to_select
         best = wanted == "best"
         wanted = 1 if best else 0.5 if wanted is None else wanted
+        if isinstance(wanted, int) and wanted > size:
+            warnings.warn(
+                f"Found n_features_to_select={wanted} > n_features={size}, so all are kept.",
+                stacklevel=5,
+            )
+            wanted = size
         count = how_many("n_features_to_select", wanted, size, 'None, "best"')
         if isinstance(self.step, float) and 0 < self.step < 1:
             step = max(int(self.step * size), 1)
         else:
             step = min(inputs.count("step, if not a share,", self.step) or 1, size)
-        task, settings = self._task(data, schema, groups), (count, step, self.importance_getter)
+        task, settings = self._task(data, schema, **given), (count, step, self.importance_getter)
         present = np.flatnonzero(task.problem.weights)
         if self.cv is None and not best:
             order, scores = _eliminate(task, present, present, *settings)
@@ -193,27 +202,30 @@ class RFE(Wrapper):
         by_step = [*map(task.scores, zip(*by_fold, strict=True))]
         return settled(by_step, sizes, order, size, forward=False, tol=None, best=best)
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Eliminate columns of ``X`` (n, d) for the target ``y`` (n,).
-
-        ``sample_weight`` holds repeat counts, in fitting and in scoring. Rows of one of the
-        ``groups`` (n,) stay in one fold.
-        """
-        super().fit(X, y, sample_weight, groups)
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, **params: Any
+    ) -> Self:
+        """Eliminate columns of ``X`` (n, d) for ``y``. The rest is as for the other search."""
+        super().fit(X, y, sample_weight, groups, **params)
         self.__dict__.pop("estimator_", None)
         if self.estimator is not None:
-            x = placement.to_numpy(take(inputs.table(X), (slice(None), self.get_support(True))))
+            x = placement.to_numpy(take(self._table(X), (slice(None), self.get_support(True))))
             weights = inputs.weights(sample_weight, x.shape[:1])
             present = slice(None) if weights is None else weights != 0
-            y, weights = (v if v is None else np.asarray(v).ravel()[present] for v in (y, weights))
-            self.estimator_ = fit_clone(self.estimator, x[present], y, weights)
+            y = y if y is None or self._has_many_targets(y) else np.ravel(y)
+            y, weights = (v if v is None else np.asarray(v)[present] for v in (y, weights))
+            own = of_rows(params, len(x), present)
+            self.estimator_ = fit_clone(self.estimator, x[present], y, weights, **own)
         return self
+
+    def _kept(self, X: Any) -> np.ndarray:
+        return np.asarray(self._table(self.transform(X)))
 
     @available_if(lambda self: hasattr(self.estimator, "score"))
     def score(self, X: Any, y: Any, **keywords: Any) -> float:
         """``estimator_.score`` on the kept columns of ``X``."""
         check_is_fitted(self, "estimator_")
-        return self.estimator_.score(np.asarray(self.transform(X)), y, **keywords)
+        return self.estimator_.score(self._kept(X), y, **keywords)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -175,7 +175,7 @@ class _Search:
         return np.mean([c.max() / c.sum() for c in counts]) if np.all(counts) else -np.inf
 
 
-@estimator(Method("SequentialFeatureSelector", sequential, "either"))
+@estimator(Method("SequentialFeatureSelector", sequential, "either", densifies=True))
 class SequentialFeatureSelector(Wrapper):
     """Add, or take out, the column that leaves the best cross-validated score, one at a time.
 
@@ -231,7 +231,7 @@ class SequentialFeatureSelector(Wrapper):
 
     n_features_to_select_ = Kept()
 
-    def _fit_alone(self, data: Dataset, schema: Schema, groups: Any = None) -> Any:
+    def _fit_alone(self, data: Dataset, schema: Schema, **given: Any) -> Any:
         forward = inputs.choice("direction", self.direction, ("forward", "backward")) == "forward"
         size, wanted = data.x.shape[1], self.n_features_to_select
         tol = None if self.tol is None else inputs.real("tol", self.tol, -np.inf)
@@ -240,7 +240,7 @@ class SequentialFeatureSelector(Wrapper):
         else:
             share = 0.5 if wanted == "auto" else wanted
             count, tol = how_many("n_features_to_select", share, size, '"auto", "best"'), None
-        task, folds = self._task(data, schema, groups).on_folds(self.cv)
+        task, folds = self._task(data, schema, **given).on_folds(self.cv)
         state = _Search(task, folds, forward, count, self.n_jobs)
         scores = [] if forward else [np.array(state.own_scores())]
         subsets = sequential.Subsets(_Search.scores, _Search.move, state.chance())

@@ -22,7 +22,7 @@ from jdimred.estimators.batched.fitting import Apart, Chain
 from jdimred.estimators.batched.index import Index
 from jdimred.estimators.batched.stack import Stack
 from jdimred.experiments._limits import ControlLimits
-from jdimred.io.preparation import Levels, Numbers, Preparation
+from jdimred.io.preparation import Levels, Numbers, Preparation, Ranks
 
 _RECORDS = (
     Apart,
@@ -35,6 +35,7 @@ _RECORDS = (
     Levels,
     Numbers,
     Preparation,
+    Ranks,
     Schema,
     Stream,
 )

@@ -119,6 +119,14 @@ def are_blank(column: Column) -> np.ndarray:
     return pc.equal(pc.utf8_trim(text, _PADDING), "").to_numpy()
 
 
+def distinct_text(column: Column) -> list[str]:
+    """The distinct cells that have a letter."""
+    if not pa.types.is_string(column.type):
+        return []
+    distinct = pc.unique(column)
+    return distinct.filter(pc.match_substring_regex(distinct, r"\pL")).to_pylist()
+
+
 def as_written(column: Column) -> np.ndarray:
     return np.array([tidy(cell or "") for cell in column.cast(pa.string()).to_pylist()], object)
 

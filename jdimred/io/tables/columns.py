@@ -11,6 +11,7 @@ from jdimred.io.tables import cells
 from jdimred.io.tables.cells import Parsed, Words
 from jdimred.io.tables.table import Sheet
 
+UNORDERED, METADATA = "text with no known order (see --levels)", "a survey's own records"
 EMPTY, CONSTANT, NAMES, DATES, PROSE = "empty", "constant", "names or IDs", "dates", "free text"
 
 MAX_LEVELS = 30
@@ -24,7 +25,16 @@ _CODE_FOR_MISSING = re.compile(r"-(1|9+)")
 
 
 def parse(table: Sheet, name: str) -> Parsed:
-    """A column as numbers. If the file's decimal mark is not known, the column has to show it."""
+    """A column as numbers, with NaN for those that were declared missing."""
+    found = _by_decimal_mark(table, name)
+    is_code = bool(table.codes) and np.isin(found.values, table.codes)
+    return (
+        found._replace(values=np.where(is_code, np.nan, found.values)) if np.any(is_code) else found
+    )
+
+
+def _by_decimal_mark(table: Sheet, name: str) -> Parsed:
+    """If the file's mark is not known, the column has to show it."""
     column = table.columns[name]
     with_point = cells.numbers(column, table.decimal or ".")
     if table.decimal or not cells.has_marks(column):
@@ -46,6 +56,18 @@ def measurements(table: Sheet, name: str, parsed: Parsed, advice: str = "") -> n
     if np.isinf(parsed.values).any():
         raise table.refusal(name, np.isinf(parsed.values), "is infinite.")
     return parsed.values
+
+
+def likely_code(known: np.ndarray) -> float | None:
+    """A value that repeats, ten times as far from the others as those are wide."""
+    low, high = known.min(), known.max()
+    is_far = (known > low / 2 + high / 2) == (abs(high) > abs(low))
+    far, near = known[is_far], known[~is_far]
+    if len(far) < 2 or len(near) < 3:
+        return None
+    gap, (values, counts) = abs(far[0] - near[0]), np.unique(far[:1000], return_counts=True)
+    is_apart = 0 < 10 * np.ptp(near) < gap and 100 * np.ptp(far) < gap
+    return float(values[counts.argmax()]) if is_apart and 2 * len(values) <= counts.sum() else None
 
 
 def is_named_as_id(name: str) -> bool:

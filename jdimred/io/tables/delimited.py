@@ -95,14 +95,18 @@ def _separator(lines: list[str]) -> str:
     found = {own: _evidence(lines, own) for own in _SEPARATORS}
     # A title may hold commas, and so may every number, so a few more rows do not decide.
     enough = max(0.8 * max(found.values())[0], 0.1 * len(lines))
-    if likely := [own for own, (count, _) in found.items() if count >= max(enough, 1)]:
-        return max(likely, key=lambda own: found[own][1])
-    return " " if _evidence(_unaligned("".join(lines)).split("\n"), " ")[1] else ","
+    likely = [own for own, (count, _) in found.items() if count >= max(enough, 1)]
+    best = max(likely, key=lambda own: found[own][1], default=None)
+    if best not in (None, "\t"):
+        return best
+    # Tabs may only line the columns up, in runs and along with spaces.
+    by_space = _evidence(_unaligned("".join(lines)).split("\n"), " ")
+    return " " if by_space[1] and (not best or by_space > found[best]) else best or ","
 
 
 def _unaligned(text: str) -> str:
-    """Text whose columns were lined up with spaces, with one space between cells."""
-    return re.sub(r'("[^"]*")|^ +| +$|( ) +', r"\1\2", text, flags=re.MULTILINE)
+    """Text whose columns were lined up with white space, with one space between cells."""
+    return re.sub(r'("[^"]*")|^ +| +$|( ) +', r"\1\2", text.replace("\t", " "), flags=re.MULTILINE)
 
 
 def _fitted_names(names: list[str], body: list[list[str]]) -> list[str]:
@@ -155,7 +159,7 @@ def _is_remark(line: str, separator: str, width: int) -> bool:
     """Whether a row of the wrong length is blank or a footnote, rather than damaged data."""
     parts = [tidy(part) for part in line.split(separator)]
     is_short = 2 * len(parts) <= width and not any(map(cells.is_number, parts))
-    return not any(parts) or line.startswith("#") or (is_short and "\n" not in line)
+    return not any(parts) or line.startswith(("#", "%")) or (is_short and "\n" not in line)
 
 
 def _read(path: Path, options: Options) -> Sheet:

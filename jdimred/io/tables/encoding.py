@@ -1,5 +1,7 @@
 """Turn a table into a matrix: by rules learnt from it, or by those that a model remembers."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +13,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from scipy import sparse
 
-from jdimred.io.preparation import POOL, Levels, Numbers, Preparation
-from jdimred.io.tables import cells, columns
+from jdimred._runtime.method import Need, require_memory
+from jdimred.io.preparation import POOL, Levels, Numbers, Preparation, Ranks
+from jdimred.io.tables import cells, columns, scales
 from jdimred.io.tables.table import Sheet, described
 
 _BLOCKS_BETWEEN_RELEASES = 128
 _ROWS_WORTH_THREADS = 3000
+_MAX_CELLS_MADE_DENSE = 1 << 20
+# What Qualtrics and SurveyMonkey put before the answers.
+_METADATA = re.compile(
+    r"Status|Progress|Duration \(in seconds\)|Finished|Location(Lat|Long)itude|Q_\w+|Collector ID"
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,9 @@ class Choices:
     """Columns whose part the user has named, and what the method can take.
 
     ``for_correlations`` keeps missing values, and leaves out what would make a correlation matrix
-    singular: constant columns, and one level of each text column.
+    singular: constant columns, and one level of each column in ``text``. It sets other unordered
+    text aside. ``levels`` are scales of answers, with commas between their steps. With ``sparse``,
+    a large sparse file stays sparse.
     """
 
     label: str | None = None
@@ -34,6 +45,8 @@ class Choices:
     numbers: Sequence[str] = ()
     for_correlations: bool = False
     targets: Sequence[str] = ()
+    levels: Sequence[str] = ()
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,8 @@ def _learn_levels(matrix: _Matrix, name: str, words: cells.Words, choices: Choic
     if name not in choices.text:
         if reason := columns.why_not_levels(name, words):
             return reason
+        if choices.for_correlations:
+            return columns.UNORDERED
         words, changed = columns.respelled(words)
         matrix.table.note("Taken as a commoner spelling", [f"{name}={own}" for own in changed])
     rule = columns.learn_levels(name, words, choices.for_correlations)
@@ -137,6 +152,17 @@ def _learn(
         return columns.DATES
     if is_free and columns.is_identifier(name, values, is_first):
         return columns.NAMES
+    if is_free and choices.for_correlations and _METADATA.fullmatch(name):
+        return columns.METADATA
+    if (code := columns.likely_code(known)) is not None:
+        table.note("A far value repeats; if it means missing, pass --na", [f"{name}={code:.10g}"])
+    return _learn_numbers(matrix, name, values, choices)
+
+
+def _learn_numbers(
+    matrix: _Matrix, name: str, values: np.ndarray, choices: Choices
+) -> Numbers | str:
+    known = values[~np.isnan(values)]
     is_constant = known.min() == known.max()
     if is_constant and choices.for_correlations:
         return columns.CONSTANT
@@ -146,6 +172,39 @@ def _learn(
     rule = Numbers(name, np.nan if keeps_missing else float(mean))
     matrix.add_numbers(name, rule, values)
     return rule
+
+
+def _learn_ranks(
+    matrix: _Matrix, name: str, ranks: dict[str, float], choices: Choices
+) -> Ranks | str:
+    rule = _learn_numbers(matrix, name, scales.numbers(matrix.table, name, ranks), choices)
+    if isinstance(rule, str):
+        return rule
+    steps = {rank: word for word, rank in reversed(ranks.items())}
+    order = ", ".join(f"{steps[rank]} = {rank:g}" for rank in sorted(steps))
+    matrix.table.note(f"Taken as ordered answers ({order})", [name])
+    return Ranks(name, rule.fill, ranks)
+
+
+def _of_matrix(table: Sheet, names: list[str], stays_sparse: bool) -> pd.DataFrame:
+    """These columns of a sparse file. It leaves out zeros, and so may lack whole columns."""
+    places = pd.Index(table.matrix_names).get_indexer(names)
+    if (places < 0).any() and not re.fullmatch(r"x\d+", absent := names[int(places.argmin())]):
+        raise ValueError(f"There is no column {absent!r}.")
+    matrix = table.matrix.astype(np.result_type(table.matrix.dtype, np.float32))
+    matrix = sparse.hstack(
+        [matrix, sparse.csc_array((matrix.shape[0], 1), dtype=matrix.dtype)], "csc"
+    )[:, places]
+    if np.isin(matrix.data, table.codes).any():
+        raise ValueError("A sparse table cannot have missing values, but it holds a code of --na.")
+    if stays_sparse and math.prod(matrix.shape) > _MAX_CELLS_MADE_DENSE:
+        found = pd.DataFrame.sparse.from_spmatrix(matrix, columns=names)
+        # pandas 3 takes what is left out for NaN.
+        return found if found.dtypes.iloc[0].fill_value == 0 else found.fillna(0)
+    require_memory(
+        Need(2 * math.prod(matrix.shape), "a dense table", "Try pca or svd."), matrix.dtype
+    )
+    return pd.DataFrame(matrix.toarray(), columns=names, copy=False)
 
 
 def _row_names(table: Sheet, name: str | None) -> np.ndarray | None:
@@ -164,6 +223,11 @@ def prepare(table: Sheet, choices: Choices | None = None) -> Prepared:
     }
     labels = None if label is None else columns.labels(table, label, label in text)
 
+    if table.matrix is not None:
+        names, namer = table.matrix_names, "name" if "name" in table.columns else None
+        plain = Preparation([Numbers(name, 0.0) for name in names], label, namer)
+        features = _of_matrix(table, names, choices.sparse)
+        return Prepared(features, labels, _row_names(table, namer), plain, table.steps)
     matrix, aside = _Matrix(table), defaultdict(list)
     rules: list[Numbers | Levels] = []
     outcome: Numbers | Levels | str
@@ -171,9 +235,14 @@ def prepare(table: Sheet, choices: Choices | None = None) -> Prepared:
         name: at for at, name in enumerate(table.columns) if name not in (label, *drop, *targets)
     }
     table.note("Set aside, as asked", drop)
-    with _parsing(table, [name for name in places if name not in text]) as parsed:
+    orders = [*choices.levels, *scales.YES_OR_NO * choices.for_correlations]
+    items = [name for name in places if name not in text and not _METADATA.fullmatch(name)]
+    ordered = scales.find(table, items, orders)
+    with _parsing(table, [name for name in places if name not in (*text, *ordered)]) as parsed:
         for name, at in places.items():
-            if name in text:
+            if name in ordered:
+                outcome = _learn_ranks(matrix, name, ordered[name], choices)
+            elif name in text:
                 outcome = _learn_levels(matrix, name, cells.words(table.columns[name]), choices)
             else:
                 outcome = _learn(matrix, name, next(parsed), choices, at == 0)
@@ -190,20 +259,36 @@ def prepare(table: Sheet, choices: Choices | None = None) -> Prepared:
     preparation = Preparation(
         rules, label, namer, targets=[*targets] or (label and [label]) or None
     )
+    preparation = replace(preparation, na=table.na or None)
     data = matrix.finish(preparation, labels, _row_names(table, namer))
     return replace(data, targets=pd.DataFrame(targets)) if targets else data
 
 
-def prepare_like(table: Sheet, preparation: Preparation, text_labels: bool = True) -> Prepared:
+def prepare_like(
+    table: Sheet, preparation: Preparation, text_labels: bool = True, stays_sparse: bool = False
+) -> Prepared:
     """Make the columns of an earlier `prepare` from a new table, which is used up."""
     carried = (preparation.label, preparation.row_names)
     label, namer = (None if name is None else table.match([name])[0] for name in carried)
-    found = table.find([rule.column for rule in preparation.rules])
+    table.declare_missing(preparation.na or ())
     labels = None if label is None else columns.labels(table, label, as_written=text_labels)
     names, matrix = _row_names(table, namer), _Matrix(table)
+    if table.matrix is not None:
+        data = Prepared(
+            _of_matrix(table, preparation.names, stays_sparse),
+            labels,
+            names,
+            preparation,
+            table.steps,
+        )
+        return data if preparation.scaler is None else data.scaled(preparation.scaler)
+    found = table.find([rule.column for rule in preparation.rules])
     rules = dict(zip(found, preparation.rules, strict=True))
-    with _parsing(table, [name for name in rules if isinstance(rules[name], Numbers)]) as parsed:
+    with _parsing(table, [name for name in rules if type(rules[name]) is Numbers]) as parsed:
         for name, rule in rules.items():
+            if isinstance(rule, Ranks):
+                matrix.add_numbers(name, rule, scales.numbers(table, name, rule.values))
+                continue
             if isinstance(rule, Numbers):
                 matrix.add_numbers(name, rule, columns.measurements(table, name, next(parsed)))
                 continue

@@ -1,5 +1,6 @@
 """Read a table from any kind of file, and write CSV that a spreadsheet can open safely."""
 
+import re
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -16,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jdimred.io.tables import cells, delimited, header, observations
-from jdimred.io.tables.table import Column, Options, Sheet, listed, tidy
+from jdimred.io.tables import cells, delimited, formats, header, observations
+from jdimred.io.tables.table import Options, Sheet, listed, tidy
 
 #: The tables that come with the package, and their label columns.
 BUNDLED = {"iris": "Species", "usarrests": None}
@@ -77,34 +78,11 @@ def _workbook(path: Path, options: Options) -> Sheet:
     return table
 
 
-def _plain(column: Column) -> Column | None:
-    """A typed column as numbers or text, or None if it is neither."""
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        return _plain(column.cast(kind.value_type))
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-        return column
-    try:
-        return column.cast(pa.string())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
-
-
-def _typed(named: list[tuple[str, Column]], options: Options) -> Sheet:
-    plain = [(name, _plain(column)) for name, column in named]
-    kept = [(name, column) for name, column in plain if column is not None]
-    rows = np.arange(len(named[0][1]) if named else 0) + 1
-    table = Sheet.of([name for name, _ in kept], [column for _, column in kept], rows)
-    table.note("Set aside, as neither numbers nor text", [n for n, own in plain if own is None])
-    table.decimal = options.decimal
-    return table
-
-
 def _parquet(path: Path, options: Options) -> Sheet:
     import pyarrow.parquet
 
     stored = pyarrow.parquet.ParquetFile(path).read()
-    return _typed(list(zip(stored.column_names, stored.columns, strict=True)), options)
+    return formats.typed(list(zip(stored.column_names, stored.columns, strict=True)), options)
 
 
 def _arrays(path: Path, options: Options) -> Sheet:
@@ -115,6 +93,8 @@ def _arrays(path: Path, options: Options) -> Sheet:
             arrays = dict(stored) if hasattr(stored, "files") else {"": stored}
     except ValueError as error:
         raise OSError("it must hold whole arrays of numbers or text, with no objects") from error
+    if {"format", "shape", "data"} <= arrays.keys():
+        return formats.sparse_arrays(path)
     arrays = {name: own for name, own in arrays.items() if isinstance(own, np.ndarray)}
     tables = [name for name, own in arrays.items() if own.ndim == 2 or own.dtype.names]
     vectors = {name: own for name, own in arrays.items() if own.ndim == 1 and name not in tables}
@@ -128,17 +108,40 @@ def _arrays(path: Path, options: Options) -> Sheet:
     if any(own.shape != named[0][1].shape[:1] or own.dtype.kind in "cV" for _, own in named):
         raise ValueError("The arrays must be real numbers or text, with one entry for each row.")
     native = ((name, own.astype(own.dtype.newbyteorder("="))) for name, own in named)
-    return _typed([(name, pa.chunked_array([own])) for name, own in native], options)
+    return formats.typed([(name, pa.chunked_array([own])) for name, own in native], options)
 
 
 _READERS = {".xlsx": _workbook, ".xlsm": _workbook, ".parquet": _parquet}
-_READERS |= {".npy": _arrays, ".npz": _arrays}
+_READERS |= {".npy": _arrays, ".npz": _arrays, ".arff": formats.arff, ".sav": formats.spss}
+_READERS |= {".mtx": formats.matrix_market, ".h5ad": formats.anndata}
+_READERS |= dict.fromkeys((".libsvm", ".svm", ".svmlight"), formats.libsvm)
+# LIBSVM's files seldom have an ending.
+_LIBSVM_ROW = re.compile(rb"(#.*\n)*[-+.\deE]+( +\d+:[-+.\deE]+){2}")
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _reader(path: Path, options: Options) -> Any:
+    if (suffix := _suffix(path)) in formats.UNREAD:
+        kind = formats.UNREAD[suffix]
+        raise ValueError(
+            f"{kind} files ({suffix}) cannot be read. Save the table as CSV, Parquet or .xlsx."
+        )
+    if suffix in _READERS:
+        return _READERS[suffix]
+    with pa.input_stream(str(path)) as file:
+        start = file.read(4096)
+    is_wide_text = start[:2] in (b"\xff\xfe", b"\xfe\xff") or options.encoding != "utf-8"
+    if len(set(start) & set(range(9))) > 2 and not is_wide_text:
+        raise ValueError("This is a binary file, in a format that cannot be read. Save it as CSV.")
+    return formats.libsvm if _LIBSVM_ROW.match(start) else delimited.read
 
 
 def is_table(path: Path) -> bool:
     """Whether a file in a folder is one to read. Hidden files and Excel's locks are not."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return suffix in (".csv", ".tsv", *_READERS) and not path.name.startswith((".", "~$"))
+    return _suffix(path) in (".csv", ".tsv", *_READERS) and not path.name.startswith((".", "~$"))
 
 
 def read(source: str | Path, options: Options | None = None) -> Sheet:
@@ -148,11 +151,9 @@ def read(source: str | Path, options: Options | None = None) -> Sheet:
         path = Path(__file__).parents[1] / "datasets" / f"{source}.csv"
     if not path.is_file():
         raise ValueError(f"There is no such file. The bundled tables are {listed(BUNDLED)}.")
-    suffix = path.suffix.lower()
-    if suffix in (".xls", ".ods"):
-        raise ValueError(f"{suffix} files cannot be read. Save the sheet as .xlsx or CSV.")
+    options = options or Options()
     try:
-        table = _READERS.get(suffix, delimited.read)(path, options or Options())
+        table = _reader(path, options)(path, options)
     except (PermissionError, MemoryError):
         raise
     except (
@@ -165,8 +166,10 @@ def read(source: str | Path, options: Options | None = None) -> Sheet:
         pa.ArrowException,
     ) as error:
         raise ValueError(f"The file is damaged, or is not what its name says: {error}") from error
-    if not len(table.rows) or not table.columns:
+    if not len(table.rows) or not (table.columns or table.matrix_names):
         raise ValueError("The file has a header but no rows.")
+    table = formats.transposed(table) if options.transpose else table
+    table.declare_missing(options.na or ())
     return table
 
 

@@ -1,5 +1,8 @@
 """Find the column names among the first rows of a sheet or text file."""
 
+import re
+from collections import Counter
+from itertools import takewhile
 from statistics import median_low
 from typing import NamedTuple
 
@@ -29,8 +32,13 @@ def _number_columns(rows: list[list[str]]) -> list[int]:
     return np.flatnonzero(votes > 0).tolist()
 
 
-def _is_a_scale(row: list[str], below: list[str]) -> bool:
+def _is_a_scale(row: list[str], below: list[list[str]]) -> bool:
     """Whether numbers name columns: years, wavelengths or 0, 1, 2 are in order, as data is not."""
+    if row[1:2] == ["0"] and not row[0]:
+        return row[1:] == [str(at) for at in range(len(row) - 1)]
+    # A few answers may be in order by chance, and are then among those that the others gave.
+    if len(row) < 8 and 2 * len(set(row) & {cell for own in below for cell in own}) > len(row):
+        return False
 
     def order(own: list[str]) -> int:
         """2 for even steps, 1 for a long run in one direction, and otherwise 0."""
@@ -42,7 +50,23 @@ def _is_a_scale(row: list[str], below: list[str]) -> bool:
             return 0
         return 2 if np.allclose(steps, steps[0], rtol=0.01, atol=0) else int(len(steps) >= 8)
 
-    return order(row) > order(below)
+    return order(row) > order(below[0] if below else row)
+
+
+def _is_comment(row: list[str]) -> bool:
+    return bool(row) and bool(re.match(r"(#|%|//|!)+\s*\S", row[0])) and row[0] not in ("%", "#")
+
+
+def _further_headers(rows: list[list[str]], start: int) -> int:
+    """How many rows from ``start`` on hold none of the answers that the later rows repeat."""
+    columns = [Counter(column) for column in zip(*filter(any, rows[start:]), strict=False)]
+    items = [at for at, own in enumerate(columns) if 2 * len(own) <= own.total()]
+
+    def is_header(row: list[str]) -> bool:
+        own = {row[at] for at in items if at < len(row) and columns[at][row[at]] == 1}
+        return len(own) == len(items) > 2 and not any(map(cells.is_number, own))
+
+    return len([*takewhile(is_header, rows[start:])])
 
 
 def _place(rows: list[list[str]]) -> tuple[int, int]:
@@ -52,12 +76,14 @@ def _place(rows: list[list[str]]) -> tuple[int, int]:
     numeric = _number_columns([row for row in rows if any(row)])
     full = [at for at, count in enumerate(filled) if 2 * count > usual]
     if not numeric:
-        first = next(at for at in full if filled[at] >= usual)
+        first = next(
+            (at for at in full if filled[at] >= usual and not _is_comment(rows[at])), full[0]
+        )
         later = (rows[at] for at in full if at > first)
         below = [set(column) for column in zip(*later, strict=False)]
         if below and all(name in seen for name, seen in zip(rows[first], below, strict=False)):
             raise ValueError(f"Row {first + 1} looks like the rows below it. {_ASK}")
-        return first, first + 1
+        return first, first + 1 + _further_headers(rows, first + 1)
 
     def among_numbers(at: int) -> list[str]:
         return [rows[at][column] for column in numeric if column < len(rows[at])]
@@ -72,19 +98,23 @@ def _place(rows: list[list[str]]) -> tuple[int, int]:
     complete = (at for at in full if filled[at] >= usual)
     data = next((at for at in complete if has_numbers(at) and not names(at)), len(rows))
     above = [at for at in full if at < data and names(at)]
+    # NumPy writes its header as a comment, just above the data. Prose is no such header.
+    is_plain = [not _is_comment(rows[at]) for at in above]
+    last = [at for at in above[-1:] if at == data - 1 and ": " not in rows[at][0]]
+    above = [at for at, own in zip(above, is_plain, strict=True) if own] or last
     if not above:
         first = next(at for at in full if has_numbers(at))
-        second = next((at for at in full if at > first), first)
-        if _is_a_scale(among_numbers(first), among_numbers(second)):
+        if _is_a_scale(among_numbers(first), [among_numbers(at) for at in full if at > first]):
             return first, first + 1
         raise ValueError(f"Row {first + 1} holds numbers where names are expected. {_ASK}")
     # Of rows that are as good, the header follows the last empty row and precedes its units.
     header = max(above, key=lambda at: (names(at), filled[at], filled[:at].count(0), -at))
     under = header + 1
-    if under == len(rows) or len(numeric) < 2 or has_numbers(under):
-        return header, under
-    is_units = names(under) or set("".join(rows[under])) == {"-"}
-    return header, under + bool(is_units)
+    while under < len(rows) and len(numeric) > 1 and not has_numbers(under):
+        if not (names(under) or set("".join(rows[under])) == {"-"}):
+            break
+        under += 1
+    return header, max(under, header + 1 + _further_headers(rows, header + 1))
 
 
 def find(rows: list[list[str]], given: int | None) -> Header:

@@ -56,7 +56,10 @@ def keep_only_observations(table: Sheet) -> None:
 
 def complete_matrix(table: Sheet) -> bool:
     """Whether the table ends in such a matrix. If so, a blank triangle is filled in."""
-    if not len(table.rows) <= len(table.columns) <= len(table.rows) + _MAX_OTHER_COLUMNS:
+    if (
+        table.matrix is not None
+        or not len(table.rows) <= len(table.columns) <= len(table.rows) + _MAX_OTHER_COLUMNS
+    ):
         return False
     names = list(table.columns)[-len(table.rows) :]
     parsed = (cells.numbers(table.columns[name], table.decimal or ".") for name in names)

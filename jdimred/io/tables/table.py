@@ -5,10 +5,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 Column: TypeAlias = pa.ChunkedArray
 
@@ -25,6 +26,8 @@ class Options:
     header: int | None = None
     encoding: str = "utf-8"
     sheet: str | None = None
+    transpose: bool = False
+    na: Sequence[str] | None = None
 
 
 def listed(items: Iterable[object]) -> str:
@@ -53,13 +56,17 @@ class Sheet:
 
     ``rows`` holds each row's number in the file, as a spreadsheet would show it. ``decimal`` is
     the decimal mark, or None if the file does not show which it is. ``steps`` says what was done,
-    and to which rows or columns.
+    and to which rows or columns. ``na`` has the values that were declared missing.
+    A sparse file keeps its cells in ``matrix``, whose columns have ``matrix_names``.
     """
 
     columns: dict[str, Column]
     rows: np.ndarray
     decimal: str | None = "."
     steps: dict[str, list[str]] = field(default_factory=dict)
+    na: list[str] = field(default_factory=list)
+    matrix: Any = None
+    matrix_names: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, names: Sequence[str], columns: Sequence[Column], rows: np.ndarray) -> "Sheet":
@@ -103,6 +110,17 @@ class Sheet:
         self.rows, mask = self.rows[kept], pa.array(kept)
         for name, column in self.columns.items():
             self.columns[name] = column.filter(mask)
+
+    @property
+    def codes(self) -> list[float]:
+        return [float(own) for own in self.na if re.fullmatch(r"[-+]?\d+\.?\d*", own)]
+
+    def declare_missing(self, values: Sequence[str]) -> None:
+        self.na += values
+        for name, column in self.columns.items() if values else ():
+            if pa.types.is_string(column.type):
+                is_code = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(values))
+                self.columns[name] = pc.if_else(is_code, None, column)
 
     def refusal(self, name: str, wrong: np.ndarray, problem: str) -> ValueError:
         """The error for the first cell of a column that the mask ``wrong`` picks."""
