@@ -10,8 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks import data
-from benchmarks.matrix import seconds
 from benchmarks.memory_map import own_megabytes
+from benchmarks.real import seconds
 from benchmarks.test_speed import with_extra_memory
 from jdimred import (
     GDA,

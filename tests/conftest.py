@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import re
 from importlib.metadata import version
 
 # Several test processes may share one GPU.
@@ -36,7 +37,7 @@ gc.set_threshold(100_000, 50, 100)
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help="run another platform's programs, such as a gpu's")
-    parser.addoption("--all", action="store_true", help="also run the tests marked exhaustive")
+    parser.addoption("--all", action="store_true", help="also run the slow cases")
     parser.addoption("--poison", action="store_true", help="fill fresh memory with NaN")
 
 
@@ -50,9 +51,18 @@ def pytest_configure(config):
         os.environ["JDIMRED_CACHE"] = folder.name
 
 
+def _is_usual(item):
+    kept = item.get_closest_marker("usually")
+    return (
+        re.search(*kept.args, item.callspec.id)
+        if kept
+        else not item.get_closest_marker("exhaustive")
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        items[:] = filter(_is_usual, items)
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ def test_a_usual_fit_is_one_program_and_a_rare_one_is_repeated_in_full(called, r
             close(found.centroids_, GDA().fit(x, y).centroids_, 1e-8)
 
 
+@pytest.mark.exhaustive
 def test_in_a_batch_only_the_rare_and_the_bad_members_differ(rng):
     xs, ys = map(np.stack, zip(labelled(rng, 60, 12), *[two_far_groups(rng)] * 2, strict=True))
     xs[2, 0, 0] = np.nan
@@ -95,6 +96,7 @@ def test_subspace_iteration_of_fixed_degree(decay, rng, tuned):
 
 
 @pytest.mark.parametrize("n_real", [3, 1])
+@pytest.mark.exhaustive
 def test_factors_from_a_tracked_subspace_are_those_of_krylov(n_real, rng):
     x = rng.standard_normal((200, n_real)) @ rng.standard_normal((n_real, 140))
     x += rng.standard_normal(x.shape)
@@ -191,6 +193,7 @@ _ON_DEVICE = {
 
 
 @pytest.mark.parametrize("name", _ON_DEVICE)
+@pytest.mark.usually("^(?!umap|bootstrap|forest)")
 def test_a_table_on_the_device_stays_there(name, rng, monkeypatch):
     x, y = labelled(rng, 1024, 32)
     x, fetched = x.astype(np.float32), []

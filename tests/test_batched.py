@@ -28,6 +28,7 @@ def datasets(rng, sizes, n_features=5):
 @pytest.mark.filterwarnings("ignore:.*Heywood")
 @pytest.mark.parametrize("name", ESTIMATORS)
 @pytest.mark.parametrize("form", ["stacked", "ragged", "device"])
+@pytest.mark.usually("stacked-(pca|lda)|ragged-(pca|lda|factor)|device-gda")
 def test_equals_a_loop(name, form, rng):
     estimator, attribute = ESTIMATORS[name]
     xs, ys = datasets(

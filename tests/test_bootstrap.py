@@ -23,6 +23,7 @@ def coverage(results, name, truth):
     return np.mean(covered)
 
 
+@pytest.mark.exhaustive
 def test_pca_intervals_cover_at_their_rate(rng):
     axes, variances = np.linalg.qr(rng.standard_normal((4, 4)))[0], np.array([9, 4, 1, 0.5])
     xs = rng.standard_normal((400, 256, 4)) * variances**0.5 @ axes.T

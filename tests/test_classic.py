@@ -22,6 +22,7 @@ def test_tictactoe():
     assert results(tictactoe) == pytest.approx([958, 626 / 958, 942 / 958])
 
 
+@pytest.mark.exhaustive
 def test_unequal_variances():
     by_lda, by_gda = results(unequal_variances)
     assert by_lda < 0.6 < 0.85 < by_gda

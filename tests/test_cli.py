@@ -162,6 +162,7 @@ def test_svd_gives_the_singular_values():
 
 
 @pytest.mark.parametrize("command", ["tsne", "umap"])
+@pytest.mark.usually("umap")
 def test_a_map_places_its_own_rows_where_they_were(command):
     run(f"{command} iris --out out")
     assert summary()["results"]["trustworthiness"] > 0.95
@@ -264,6 +265,7 @@ def test_help_does_not_load_jax(tmp_path):
     assert not re.search(r"\| +(jax|numpy)$", done.stderr, re.MULTILINE)
 
 
+@pytest.mark.exhaustive
 def test_compiled_programs_are_kept_in_the_users_cache(tmp_path):
     done = process("-m", "jdimred", "pca", "iris", cache=tmp_path)
     assert ("PC1" in done.stdout, done.stderr) == (True, "")

@@ -16,6 +16,9 @@ from jdimred.core import factor, gda, lda, moments, pca, scaler, svd
 from tests.helpers import ROOT, close, close_trees, labelled, with_spectrum
 from tests.methods import METHODS, Method
 
+# Each method with its default solver.
+PLAIN = "^(?!pca-|lda-|gda-|factor-|Sparse)"
+
 
 @pytest.fixture(params=METHODS)
 def method(request):
@@ -29,6 +32,7 @@ def data(method, rng):
 
 @pytest.mark.usefixtures("x64")
 class TestInFloat64:
+    @pytest.mark.usually(PLAIN)
     def test_vmap_equals_a_loop_and_a_bad_member_stays_alone(self, method, rng):
         xs, ys = map(np.stack, zip(*(labelled(rng, *method.shape) for _ in range(3)), strict=True))
         xs[1, 2, 3] = np.inf if method.static.get("pairwise") else np.nan
@@ -40,6 +44,7 @@ class TestInFloat64:
         for i in (0, 2):
             close_trees(members[i], method.fit(xs[i], ys[i], weights[i]))
 
+    @pytest.mark.usually(PLAIN)
     def test_weights_are_repeats_and_zero_is_absence(self, method, data, rng):
         x, y = data
         counts = rng.integers(0, 3, len(x))
@@ -66,6 +71,7 @@ class TestInFloat64:
         method.fit(*data, 2 * weights, **{name: value / 2 for name, value in method.real.items()})
         assert not compilations
 
+    @pytest.mark.usually(PLAIN)
     def test_gradient_equals_finite_differences(self, method, data, rng):
         x, y = data
         weights = rng.uniform(1, 2, len(x))
@@ -83,6 +89,7 @@ class TestInFloat64:
         rise = loss(x + steps[0], weights + steps[1]) - loss(x - steps[0], weights - steps[1])
         close(sum(np.sum(a * b) for a, b in zip(slopes, steps, strict=True)), rise / 2, 1e-4)
 
+    @pytest.mark.usually(PLAIN)
     def test_float32_stays_float32(self, method, data):
         x, y = data
         narrow = method.fit(x.astype(np.float32), y, **dict.fromkeys(method.real.keys() & {"tol"}))
@@ -174,6 +181,7 @@ def test_axes_that_tie_have_no_derivative_and_say_so(count, rng):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("module", [scaler, pca, lda, factor])
+@pytest.mark.usually("lda|pca")
 def test_merged_chunks_equal_the_single_fit(module, rng):
     x, y = labelled(rng, 90)
     order = np.argsort(y, kind="stable")
@@ -213,6 +221,7 @@ def test_bad_values_set_their_flag(fit, flag, rng):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("scale", [1, 1e8])
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.usually("^1-1")
 def test_gradient_of_the_top_axis_with_tied_eigenvalues(scale, count):
     half = np.diag(np.sqrt(np.array([5.0, 2, 2]) * 2.5 * scale))
     x = np.concatenate([half, -half])
@@ -241,6 +250,7 @@ def test_gradient_in_a_zero_weight_is_that_of_adding_the_row(rng):
 @pytest.mark.parametrize(
     ("name", "setting"), [("lda-shrunk", "shrinkage"), ("gda", "ridge"), ("gda-landmarks", "gamma")]
 )
+@pytest.mark.usually("^lda")
 def test_jvp_in_a_real_setting(name, setting, rng):
     method, (x, y) = METHODS[name], labelled(rng, 40)
 
@@ -255,6 +265,7 @@ def test_jvp_in_a_real_setting(name, setting, rng):
 @pytest.mark.parametrize(
     "name", ["pca", "pca-gram", "lda", "lda-wide", "gda", "gda-landmarks", "factor"]
 )
+@pytest.mark.usually("^(pca|lda)$")
 def test_gradients_are_finite_with_padding_and_dependent_columns(name, rng):
     method = METHODS[name]
     x, y = labelled(rng, *method.shape)

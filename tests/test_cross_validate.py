@@ -72,6 +72,7 @@ def test_equals_real_refits(estimator, scoring, cv, data):
 
 
 @pytest.mark.usefixtures("compiled")
+@pytest.mark.exhaustive
 def test_factor_analysis_by_held_out_likelihood():
     x = questionnaires(1, 300, 9, 2)[0][0].astype(float)
     result = cross_validate(FactorAnalysis(), x, grid={"n_components": [1, 2]})
@@ -89,6 +90,7 @@ def test_factor_analysis_by_held_out_likelihood():
         (make_pipeline(PCA(), LDA()), {"pca__n_components": [2, 3, 5]}, 6),
     ],
 )
+@pytest.mark.usually("estimator[02]")
 def test_a_grid_equals_grid_search(estimator, grid, n_features):
     x, y = classes(90, n_features, 3)
     x = x.astype(float)
@@ -108,6 +110,7 @@ def test_new_values_in_a_sweep_compile_nothing(data, compilations):
 
 
 @pytest.mark.parametrize(("name", "label"), [("iris", "Species"), ("sonar", "Class")])
+@pytest.mark.usually("iris")
 def test_leave_one_out_equals_mass(name, label, x64):
     table, expected = frame(name), reference(name, "lda")
     y, priors, held_out = table.pop(label), values(expected["prior"]), expected["leave_one_out"]
@@ -130,6 +133,7 @@ def test_the_closed_form_equals_weighted_refits(data, rng, x64):
 
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.parametrize(("cv", "shrinkage"), [(5, None), ("loo", None), ("loo", 0.3)])
+@pytest.mark.usually("loo-None")
 def test_one_huge_cell_and_a_class_of_one_row(cv, shrinkage, data):
     x, y = data[0].astype(np.float32), data[1].copy()
     x[7, 0], y[8] = 999999999, 3 if cv == "loo" else 0
@@ -173,6 +177,7 @@ def test_the_null_scores_are_those_of_the_plain_loop(data):
     assert (found.p_value, len(found.to_frame())) == (1 / 20, 19)
 
 
+@pytest.mark.exhaustive
 def test_p_values_of_noise_are_uniform(rng):
     sizes = rng.integers(36, 41, 200)
     xs, ys = [rng.standard_normal((n, 3)) for n in sizes], [np.arange(n) % 2 for n in sizes]

@@ -21,6 +21,7 @@ PUBLIC += [method.fit for method in (core.pca, core.lda, core.gda, core.factor)]
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.usually("README|methods|batches|data|recipes|supervised")
 def test_the_examples_run(page):
     assert any(not name.startswith("__") for name in examples_of(page))
 
@@ -43,6 +44,7 @@ def test_the_status_flags_are_public():
 
 
 @pytest.mark.parametrize("script", ["learn_kernel_widths", "train_fisher_encoder"])
+@pytest.mark.usually("fisher")
 def test_descent_through_a_fit_improves_it(script):
     before, after = runpy.run_path(str(ROOT / "scripts" / f"{script}.py"))["main"]()
     assert before < 0.85 < 0.95 < after

@@ -8,6 +8,7 @@ from scipy import sparse
 from sklearn import covariance, decomposition, discriminant_analysis, feature_selection
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
+from sklearn.metrics import pairwise_kernels
 from sklearn.utils import all_estimators
 
 import jdimred
@@ -62,9 +63,14 @@ def test_kernels(kernel, rng):
     x = rng.random((40, 5))
     settings = {"kernel": kernel, "fit_inverse_transform": kernel == "rbf"}
     settings |= {"kernel_params": {"power": 2}} if callable(kernel) else {}
-    theirs = decomposition.KernelPCA(2, **settings).fit(x)
+    # scikit-learn's KernelPCA takes these two only as matrices.
+    is_lacking = kernel in ("laplacian", "chi2")
+    given = pairwise_kernels(x, metric=kernel, gamma=1 / 5) if is_lacking else x
+    theirs = decomposition.KernelPCA(
+        2, **({"kernel": "precomputed"} if is_lacking else settings)
+    ).fit(given)
     ours = jdimred.KernelPCA(2, **settings).fit(sparse.csr_array(x))
-    z, expected = ours.transform(x), theirs.transform(x)
+    z, expected = ours.transform(x), theirs.transform(given)
     close(signed_like(z, expected), expected, 1e-7)
     if kernel == "rbf":
         close(ours.inverse_transform(z), theirs.inverse_transform(expected))

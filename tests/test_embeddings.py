@@ -38,6 +38,7 @@ def estimator(request):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.exhaustive
 def test_scikit_learn_checks(estimator):
     steps = {"max_iter": 10} if isinstance(estimator, TSNE) else {"n_epochs": 10}
     check_estimator(estimator.set_params(**steps))
@@ -134,6 +135,7 @@ def test_precomputed_distances_whole_or_as_a_graph(estimator):
         estimator.fit(sparse.eye_array(160))
 
 
+@pytest.mark.exhaustive
 def test_a_bad_member_of_a_batch_costs_only_its_own_map(estimator):
     tables = [blobs(n_rows, seed) for seed, n_rows in enumerate((160, 140, 150, 200))]
     xs = [x for x, _ in tables]
@@ -177,6 +179,7 @@ def test_a_new_real_setting_seed_or_row_count_compiles_nothing(estimator, compil
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.usually("cuda")
 def test_lowering_for_accelerators(estimator, platform, tuned):
     tuned(platform=platform.replace("cuda", "gpu"))
     core = getattr(jdimred.core, type(estimator).__name__.lower())

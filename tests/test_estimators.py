@@ -48,6 +48,7 @@ def named(x):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usually("^(scaler|pca|svd|lda)$")
 def test_scikit_learn_checks(estimator):
     check_estimator(estimator)
 
@@ -201,6 +202,7 @@ def test_pipeline_and_grid_search(data):
     ],
     ids=["pca", "lda", "gda"],
 )
+@pytest.mark.usually("pca")
 def test_200_row_counts_compile_at_most_25_programs(model, sizes, rng, used, tuned):
     tuned(min_rows=Tuning().min_rows)
     x, y = labelled(rng, 100_000, 23)
@@ -233,11 +235,12 @@ def test_a_device_without_float64_centres_on_the_host(estimator, data, tuned):
     offset = 0 if isinstance(estimator, TruncatedSVD) else 1e9
     x, y = data[0] + offset, data[1]
     expected = estimator.fit_transform(x, y)
-    restored = getattr(estimator, "inverse_transform", np.copy)(expected)
+    is_invertible = hasattr(estimator, "inverse_transform") and not isinstance(estimator, KernelPCA)
+    restored = estimator.inverse_transform(expected) if is_invertible else None
     tuned(has_float64=False)
     z = estimator.fit_transform(x, y)
     assert z.dtype == np.float64
     assert not np.allclose(z, expected, rtol=0, atol=1e-12)
     close(z, expected, 1e-3)
-    if hasattr(estimator, "inverse_transform"):
+    if is_invertible:
         close(estimator.inverse_transform(z) - offset, restored - offset, 1e-4)

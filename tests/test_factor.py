@@ -54,6 +54,7 @@ def x():
 
 
 @pytest.mark.parametrize(("name", "count"), FITS)
+@pytest.mark.usually("harman74-4|bfi-5|iris")
 def test_maximum_likelihood_and_varimax_equal_factanal(name, count):
     expected, model = reference(name, f"factanal_{count}_tight"), fit(name, count, "ml", "varimax")
     np.testing.assert_allclose(model.uniquenesses_, values(expected["uniquenesses"]), atol=2e-4)
@@ -67,6 +68,7 @@ def test_maximum_likelihood_and_varimax_equal_factanal(name, count):
 
 
 @pytest.mark.parametrize(("name", "count"), FITS)
+@pytest.mark.usually("harman74-4|iris")
 def test_float32_uniquenesses_without_a_refit(name, count):
     matrix = correlations(name).to_numpy(np.float32)
     model = factor.fit_correlation(matrix, SIZES[name], n_components=count)
@@ -76,6 +78,7 @@ def test_float32_uniquenesses_without_a_refit(name, count):
 
 
 @pytest.mark.parametrize(("name", "count"), [("harman74", 4), ("harman74", 6), ("bfi", 5)])
+@pytest.mark.usually("harman74-4")
 def test_promax_equals_factanal(name, count):
     expected = reference(name, f"factanal_{count}")
     model = fit(name, count, rotation="promax")
@@ -91,6 +94,7 @@ def assert_equals_psych(model, expected):
 
 @pytest.mark.parametrize("method", ["ml", "minres"])
 @pytest.mark.parametrize(("name", "count"), [("harman74", 4), ("bfi", 5)])
+@pytest.mark.usually("harman74-4|bfi-5-ml")
 def test_oblimin_equals_psych(name, count, method):
     model = fit(name, count, method, "oblimin")
     assert_equals_psych(model, reference(name, f"fa_{method}_{count}"))
@@ -130,6 +134,7 @@ def test_summary():
 
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()], ids=["adam", "lbfgs"])
+@pytest.mark.usually("adam")
 def test_any_optax_optimiser(optimizer, x):
     default, model = FactorAnalysis(2).fit(x), FactorAnalysis(2, optimizer=optimizer).fit(x)
     close(model.uniquenesses_, default.uniquenesses_, 1e-5)
@@ -142,6 +147,7 @@ def test_too_few_iterations_warn(x):
 
 
 @pytest.mark.parametrize("shape", [(300, 9), (400, 140), (40, 140)])
+@pytest.mark.usually("shape0")
 def test_the_likelihood_is_that_of_scikit_learn_run_to_the_end(shape):
     x = questionnaires(1, *shape, 2)[0][0].astype(float)
     peer = decomposition.FactorAnalysis(2, tol=1e-10, max_iter=10_000, svd_method="lapack").fit(x)
@@ -196,6 +202,7 @@ def test_a_row_with_gaps_is_scored_from_the_cells_it_has(x):
 
 
 @pytest.mark.parametrize("missing", [None, "pairwise"])
+@pytest.mark.usually("None")
 def test_a_table_read_in_windows(missing, tuned, x):
     x[::7, 2] = np.nan if missing else 0
     expected = FactorAnalysis(2, missing=missing).fit(x).loadings_

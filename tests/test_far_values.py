@@ -29,6 +29,7 @@ def rings(rng, n_rows, n_features=4):
 
 @DTYPES
 @pytest.mark.parametrize("code", [999_999, -999_999_999, 1e30])
+@pytest.mark.usually("float32")
 def test_lda_is_the_same_however_far_the_third_class_is(code, dtype, rng):
     x, y = with_far_class(rng, 60)
     peer, near = PeerLDA().fit(x, y), y < 2
@@ -42,6 +43,7 @@ def test_lda_is_the_same_however_far_the_third_class_is(code, dtype, rng):
 
 
 @pytest.mark.parametrize("cv", [4, "loo"])
+@pytest.mark.usually("loo")
 def test_cross_validation_beside_a_far_class(cv, rng):
     x, y = with_far_class(rng, 60, 20)
     expected = cross_validate(PeerLDA(), x, y, cv=cv).predictions
@@ -147,6 +149,7 @@ def test_a_tight_class_does_not_set_the_width_for_diffuse_ones(rng):
 
 
 @pytest.mark.parametrize("kind", ["fading", "one heavy row"])
+@pytest.mark.exhaustive
 def test_landmarks_are_distinct_under_very_uneven_weights(kind, rng):
     x, y = rings(rng, 20_000, 2)
     weights = np.exp(-np.arange(20_000) / 200) if kind == "fading" else np.r_[1e5, np.ones(19_999)]
@@ -179,6 +182,7 @@ def test_the_noise_beside_a_dominant_column(shape, dtype, spread, rng):
 
 
 @pytest.mark.parametrize("solver", ["krylov", "covariance_eigh"])
+@pytest.mark.usually("covariance")
 def test_close_axes_beside_a_dominant_one(solver, rng):
     x = (rng.standard_normal((2000, 200)) + 6).astype(np.float32)
     axes = np.linalg.svd(x.astype(float), full_matrices=False)[2][:5]
@@ -198,6 +202,7 @@ def test_what_no_refit_can_resolve_is_said(rng):
 
 
 @pytest.mark.parametrize("n_rows", [8192, 8190])
+@pytest.mark.exhaustive
 def test_the_forest_bins_every_row_in_any_order(n_rows, rng):
     period, rare = np.arange(n_rows) % 4, rng.choice(n_rows, 6, replace=False)
     x = np.column_stack([period, rng.standard_normal(n_rows), 2 * rng.integers(2, size=n_rows)])
@@ -212,6 +217,7 @@ def test_the_forest_bins_every_row_in_any_order(n_rows, rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.exhaustive
 def test_neither_the_order_of_the_rows_nor_a_few_less_changes_the_answer(seed):
     rng = np.random.default_rng(seed)
     x, y = with_far_class(rng, 999_999)

@@ -26,6 +26,7 @@ def x(rng):
     return rng.standard_normal((1000, 8))
 
 
+@pytest.mark.exhaustive
 def test_out_of_bag_accuracy_on_digits():
     x, y = load_digits(return_X_y=True)
     peer = RandomForestClassifier(oob_score=True, random_state=0).fit(x, y)
@@ -36,12 +37,14 @@ def test_out_of_bag_accuracy_on_digits():
     close(ours.feature_importances_.sum(), 1.0, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_pure_interaction_is_found(x):
     found = ForestSelector().fit(x, (x[:, 2] > 0) ^ (x[:, 5] > 0))
     assert found.get_support(indices=True).tolist() == [2, 5]
     assert found.oob_score_ > 0.9
 
 
+@pytest.mark.exhaustive
 def test_many_valued_noise_scores_near_zero(x, rng):
     y = rng.integers(2, size=1000)
     table = np.c_[np.where(rng.random(1000) < 0.75, y, 1 - y), x[:, 0]]
@@ -92,6 +95,7 @@ def test_the_seed_and_the_limits(x):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("n_classes", [3, None])
+@pytest.mark.usually("None")
 def test_one_tree_is_scikit_learns(n_classes, rng):
     """With at most 32 values to a column every cut is tried, so the trees agree."""
     x, weights = rng.integers(30, size=(600, 4)) * 1.0, rng.uniform(1, 3, 600)
@@ -166,6 +170,7 @@ def test_running_count(rng):
     assert np.array_equal(jax.jit(_lists.running_count)(flags), np.cumsum(flags))
 
 
+@pytest.mark.exhaustive
 def test_the_core_under_vmap_agrees_with_the_selector(x):
     x = x.astype(np.float32)
     y, key = (x[:, 3] > x[:, 4]).astype(np.int32), np.random.RandomState(0).randint(1 << 32, size=2)

@@ -92,6 +92,7 @@ def test_em_reaches_the_maximum_likelihood(rng):
 
 
 @pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.usually("^1")
 def test_em_beats_mean_filling_on_held_out_cells(copies, rng):
     x = np.tile(load_digits().data.astype("f4"), (copies, 1))
     gappy = with_gaps(rng, x, 0.3)

@@ -41,6 +41,7 @@ def test_equals_penalised_lda_on_explicit_features(kernel, settings, n_rows, rng
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("n_landmarks", [None, 50])
+@pytest.mark.usually("None")
 def test_one_axis_separates_two_rings(dtype, n_landmarks):
     x, y = make_circles(400, noise=0.05, factor=0.5, random_state=0)
     x = x.astype(dtype)
@@ -109,6 +110,7 @@ def test_every_row_as_a_landmark_gives_the_exact_fit(rng, x64):
     close(gda.predict_proba(full, x), gda.predict_proba(exact, x), 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_landmarks_are_chosen_by_themselves_for_many_rows():
     x, y = make_circles(kernels.MAX_EXACT_ROWS + 1, noise=0.05, factor=0.5, random_state=0)
     model = GDA().fit(x.astype(np.float32), y)
@@ -125,6 +127,7 @@ def test_random_state_draws_the_landmarks(rng):
 
 @pytest.mark.parametrize("n_landmarks", [None, 300])
 @pytest.mark.parametrize("n_rows", [400, 600])
+@pytest.mark.exhaustive
 def test_probabilities_on_noise_stay_near_the_priors(n_landmarks, n_rows, rng):
     x, y = rng.standard_normal((n_rows + 500, 30)), rng.integers(2, size=n_rows + 500)
     model = GDA(n_landmarks=n_landmarks).fit(x[:n_rows], y[:n_rows])
@@ -144,6 +147,7 @@ def test_is_as_accurate_as_kernel_ridge_on_digits():
 @pytest.mark.parametrize("n_landmarks", [None, 50])
 @pytest.mark.parametrize("code", [999, 99_999, 9_999_999, 999_999_999])
 @pytest.mark.parametrize("n_wild", [1, 20])
+@pytest.mark.usually("None-float32")
 def test_wild_cells_cost_only_their_own_rows(n_wild, code, n_landmarks, dtype):
     x, y = make_circles(500, noise=0.05, factor=0.5, random_state=0)
     x = x.astype(dtype)

@@ -64,6 +64,7 @@ def test_a_memory_map_is_not_copied(rng, tmp_path):
 @pytest.mark.filterwarnings("ignore:Heywood")
 @pytest.mark.parametrize("offset", [0, 1e4])
 @pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.exhaustive
 def test_results_on_the_host_are_those_of_the_core(order, offset, rng):
     x, y = labelled(rng, 20_000, 50)
     x = np.asarray(x + offset, np.float32, order)

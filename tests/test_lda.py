@@ -150,6 +150,7 @@ def test_wide_data_builds_no_square_matrix(shrinkage):
     assert "777,777" not in program
 
 
+@pytest.mark.exhaustive
 def test_float32_matches_float64_on_synthetic_springleaf():
     x, y = springleaf(16_000)
     areas = []

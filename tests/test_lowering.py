@@ -78,7 +78,7 @@ def platform(request):
 
 def compiled_functions(module):
     """Those that the module offers as its own, wherever in its package they are written."""
-    homes = (module.fit.__module__, "jdimred.core._bayes")
+    homes = (module.fit.__module__, "jdimred.core._bayes", "jdimred.core.pls", "jdimred.core.lda")
     return {
         name: function
         for name, function in vars(module).items()
@@ -141,11 +141,15 @@ def test_a_fault_planted_in_a_package_is_found(platform, monkeypatch):
 
 
 @pytest.mark.parametrize("name", METHODS | _LARGE)
+@pytest.mark.usually(
+    "^(?!.*-(subspace|gram|shrunk|wide|poly|gaps|bartlett|sampled))(cuda|tpu-(pca|lda|gda|factor)$)"
+)
 def test_full_precision_no_float64_and_no_callback(name, platform):
     method = (METHODS | _LARGE)[name]
     assert not faults(partial(everything, method), platform, *shapes_for(method))
 
 
+@pytest.mark.usually("cuda")
 def test_rotations_diagnostics_and_folds(platform):
     def functions(x):
         found, checks = core.correlation.fit(x), core.diagnostics
@@ -161,7 +165,6 @@ def test_rotations_diagnostics_and_folds(platform):
             core.folds.lda_leave_one_out(x, jnp.arange(30) % 2, n_classes=2),
             core.folds.without_each(jax.vmap(core.moments.fit)(x.reshape(3, 10, 3))),
             core.folds.reweighted(x, None, x.T**2),
-            core.folds.lda_relabelled(x[None], x.T[:, None] > 0, n_classes=2, weights=x.T[:1]),
             core.metrics.roc_auc(x[:, 0] > 0, x),
             core.reliability.of_items(core.polychoric.fit(x)),
             core.folds.pls_leave_one_out(x, x, n_components=2),

@@ -65,6 +65,7 @@ def test_distances_with_rounding_or_in_one_triangle(rng):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "precomputed"])
+@pytest.mark.exhaustive
 def test_rows_that_are_related_to_none_are_set_apart(metric, rng):
     x = topics(rng)
     given = x if metric == "cosine" else cdist(x, x, "cosine")

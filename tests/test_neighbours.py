@@ -101,6 +101,7 @@ def _with_wild_rows(rng):
 
 
 @pytest.mark.parametrize("make", [_sheet, _far_clusters, _noise, _with_wild_rows])
+@pytest.mark.usually("noise")
 def test_recall_of_many_rows(rng, make):
     x, rows = make(rng), np.arange(0, 9000, 9)
     found = search(x)

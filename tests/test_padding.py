@@ -37,6 +37,7 @@ _EXACT = {
 
 @pytest.mark.parametrize("name", _EXACT)
 @pytest.mark.parametrize("place", ["host", "in place", "device"])
+@pytest.mark.usually("^host")
 def test_every_field_is_that_of_the_exact_shape(name, place, rng, tuned, x64):
     (estimator, exact), (x, y) = _EXACT[name], labelled(rng, 64, 5)
     expected = exact(x, y)
@@ -87,14 +88,14 @@ def test_folds_of_many_shapes_share_a_program(used, rng):
         x += 3 * rng.standard_normal(x.shape)
         expected = cross_val_score(LinearDiscriminantAnalysis(), x, y)
         close(cross_validate(LDA(), x, y).scores, expected)
-    assert list(used) == ["_merge_folds"]
+    assert list(used) == ["merge_folds", "scores"]
 
 
 def test_a_grid_of_components_in_a_pipeline_is_one_program(used, rng):
     x, y = labelled(rng, 150, 12)
     pipeline, grid = make_pipeline(PCA(whiten=True), GDA()), {"pca__n_components": range(1, 13)}
     scores = cross_validate(pipeline, x, y, grid=grid).grid_scores
-    assert list(used).count("_refit_units") == 1
+    assert list(used).count("refit") == 1
     for count in (1, 5):
         close(
             scores[count - 1], cross_val_score(pipeline.set_params(pca__n_components=count), x, y)

@@ -37,6 +37,7 @@ def test_every_solver_finds_a_chosen_spectrum(solver, shape, rng):
 )
 @pytest.mark.parametrize("solver", ["covariance_eigh", "krylov"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usually("float32")
 def test_iterative_solvers_on_hard_spectra(variances, solver, dtype, rng):
     x, _ = with_spectrum(rng, 120, 64, variances)
     model = PCA(3, svd_solver=solver).fit(x.astype(dtype))
@@ -86,6 +87,7 @@ def test_standardized_pca_ignores_units_and_its_loadings_are_correlations(rng):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 1e4), (np.float64, 1e8)])
+@pytest.mark.usually("float32")
 def test_a_far_origin(solver, dtype, offset, rng):
     x = rng.standard_normal((500, 3)) * [3, 2, 1]
     model = PCA(svd_solver=solver).fit((x + offset).astype(dtype))
@@ -93,6 +95,7 @@ def test_a_far_origin(solver, dtype, offset, rng):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.usually("^(?!gram|krylov)")
 def test_signs_do_not_depend_on_row_order_or_solver(solver, rng):
     for _ in range(10):
         x = rng.standard_normal((50, 2)) @ [[1, 0.7], [0, 1]]

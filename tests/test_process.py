@@ -35,6 +35,7 @@ def test_threads_that_share_a_stream_lose_no_row(batched, rng):
     close(np.squeeze(stream.components_), PCA(2).fit(chunks.reshape(-1, 4)).components_)
 
 
+@pytest.mark.exhaustive
 def test_a_matrix_that_cannot_fit_is_refused(rng):
     model = LDA().fit(rng.standard_normal((4, 1_000_000), np.float32), [0, 0, 1, 1])
     with pytest.raises(MemoryError, match="1,000,000 x 1,000,000"):

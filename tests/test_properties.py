@@ -125,6 +125,7 @@ def test_float32_follows_float64_on_ill_conditioned_tables(rng, n_rows, decay, o
         )
     )
 )
+@pytest.mark.usually("^(?!pca-em|vif|forward|rfe)")
 def test_a_degenerate_table_gives_a_finite_result_or_an_error(name, data):
     outcome((ALL | OTHERS)[name], *data)
 
@@ -187,6 +188,7 @@ def test_an_error_that_is_not_true_of_the_table_is_caught(message, rng):
 
 
 @pytest.mark.parametrize(("n_rows", "names"), [(60, ALL), (12_000, ("pca", "lda"))])
+@pytest.mark.usually("^60")
 def test_threads_in_mixed_precisions_get_their_own_results(n_rows, names, rng):
     x, y = labelled(rng, n_rows, 5 if n_rows == 60 else 40)
     work = [(ALL[name], x.astype(dtype)) for name in names for dtype in ("f4", "f8")]

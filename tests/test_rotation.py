@@ -18,6 +18,7 @@ def orthomax(weight):
     return lambda p: weight / len(p) * np.sum(np.sum(p**2, axis=0) ** 2) - np.sum(p**4)
 
 
+FREE = [method for method in rotation.METHODS if method not in rotation.WITH_TARGET]
 CRITERIA = {
     "quartimax": orthomax(0),
     "varimax": orthomax(1),
@@ -50,7 +51,8 @@ def test_the_result_is_a_minimum_of_its_criterion(method, normalize, loadings, r
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("method", rotation.METHODS)
+@pytest.mark.parametrize("method", FREE)
+@pytest.mark.usually("float64")
 def test_the_model_is_unchanged_and_factors_are_sorted_and_signed(method, dtype, loadings):
     found = rotation.rotate(loadings.astype(dtype), method=method)
     assert (found.status, found.loadings.dtype) == (0, dtype)
@@ -62,7 +64,7 @@ def test_the_model_is_unchanged_and_factors_are_sorted_and_signed(method, dtype,
     assert (pattern.max(0) > -pattern.min(0)).all()
 
 
-@pytest.mark.parametrize("method", rotation.METHODS)
+@pytest.mark.parametrize("method", FREE)
 def test_a_factor_and_a_variable_without_loadings(method, loadings):
     loadings[:, 3], loadings[5] = 0, 0
     found = rotation.rotate(loadings, method=method)

@@ -50,11 +50,13 @@ def data(rng):
 @pytest.mark.parametrize(
     "kind", [VarianceThreshold, VIFSelector, SelectKBest, SequentialFeatureSelector, RFE]
 )
+@pytest.mark.usually("Variance|KBest")
 def test_scikit_learn_checks(kind):
     """The forest compiles too long for this, so benchmarks/test_selection.py checks it."""
     check_estimator(kind())
 
 
+@pytest.mark.usually("^(?!forest)")
 def test_names_and_cells_are_kept(selector, data):
     frame = pd.DataFrame(data[0], columns=list("abcde")).assign(
         a=(data[0][:, 0] * 2**55).astype(int)
@@ -117,7 +119,7 @@ def test_a_pipeline_in_a_grid_search(data):
         (lambda x, y: SelectKBest(k=2).fit(x, 0 * y), "at least 2 classes"),
         (lambda x, y: SelectKBest("f_classif", k=2).fit(x, x[:, 0]), "continuous"),
         (lambda x, y: SelectKBest("f_regression", k=2).fit(x, ["a"] * 60), "holds text"),
-        (lambda x, y: RFE(n_features_to_select=6).fit(x, y), "from 1 to n_features=5"),
+        (lambda x, y: RFE(n_features_to_select=0).fit(x, y), "from 1 to n_features=5"),
         (lambda x, y: RFE(step=0).fit(x, y), "step"),
         (lambda x, y: RFE().fit(x, y, np.full(60, 1 / 60)), "sums to 1"),
         (lambda x, y: RFE().fit(x, np.where(y, x[:, 0], np.nan)), "y contains NaN"),
@@ -134,6 +136,7 @@ def test_bad_input_gets_a_clear_error(call, message, data):
 
 
 @pytest.mark.parametrize(("platform", "n_classes"), [("cuda", 3), ("tpu", None)])
+@pytest.mark.usually("cuda")
 def test_the_core_lowers_for_accelerators(platform, n_classes, tuned):
     def functions(x, y, key):
         search = {"n_folds": 2, "n_features_to_select": 2}

@@ -39,6 +39,7 @@ def table(rng, shape, dtype="f8", offset=1e4):
     ],
     ids=str,
 )
+@pytest.mark.usually("^(?!Linear.*shrinkage|PCA.n_components=0)")
 def test_equals_the_dense_fit(estimator, shape, dtype, rng):
     x, y = table(rng, shape, dtype, 10 if isinstance(estimator, TruncatedSVD) else 100)
     weights, dense = rng.integers(0, 3, len(y)), x.toarray().astype(float)
@@ -85,6 +86,7 @@ def test_every_format_gives_the_same(rng):
         close(scores, expected)
 
 
+@pytest.mark.exhaustive
 def test_a_table_of_eighty_dense_gigabytes(rng):
     n_rows, n_features = 100_000, 200_000
     y = np.arange(n_rows) % 2

@@ -22,6 +22,7 @@ def with_gaps(rng, x, share):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.usually("^2")
 def test_every_scorer_equals_scikit_learn_on_refits(n_classes, rng):
     x, y = overlapping(rng, 90, n_classes)
     compared = 0
@@ -44,6 +45,7 @@ _OF_POOLED = {
 
 @pytest.mark.parametrize("name", _OF_POOLED)
 @pytest.mark.parametrize("cv", [LeaveOneOut(), KFold(20)], ids=["loo", "pairs"])
+@pytest.mark.usually("^loo")
 def test_folds_too_small_for_a_score_are_pooled(name, cv, rng):
     x, y = overlapping(rng, 40, 2)
     expected = _OF_POOLED[name](y, cross_val_predict(LDA(), x, y, cv=cv, method="predict_proba"))
@@ -99,6 +101,7 @@ def test_the_noise_of_wide_data_is_spread_over_all_other_directions(rng):
 
 
 @pytest.mark.parametrize("kind", ["components", "factors"])
+@pytest.mark.exhaustive
 def test_parallel_analysis_keeps_its_rate_with_gaps(kind, rng):
     tables = with_gaps(rng, rng.standard_normal((40, 150, 8)), 0.33)
     found = [jdimred.parallel_analysis(x, kind=kind, missing="pairwise") for x in tables]
@@ -120,6 +123,7 @@ def test_bartletts_test_keeps_its_rate_with_gaps(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*Heywood")
+@pytest.mark.exhaustive
 def test_the_test_of_a_factor_model_keeps_its_rate_with_gaps(rng):
     loadings = np.kron(np.eye(2), np.full((1, 5), 0.6))
     tables = rng.standard_normal((300, 500, 2)) @ loadings + 0.8 * rng.standard_normal(
@@ -131,6 +135,7 @@ def test_the_test_of_a_factor_model_keeps_its_rate_with_gaps(rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usually("float32")
 def test_a_row_gets_no_score_that_its_cells_do_not_determine(dtype, rng):
     loadings = np.kron(np.eye(2), np.full((1, 5), 0.7))
     x = (rng.standard_normal((500, 2)) @ loadings + 0.7 * rng.standard_normal((500, 10))).astype(

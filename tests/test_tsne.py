@@ -55,6 +55,7 @@ def test_the_divergence_and_the_first_step_follow_the_definition(rng, n_componen
 
 
 @pytest.mark.parametrize(("n_components", "spans"), [(1, (1, 300)), (2, (1, 20, 70)), (3, (1, 40))])
+@pytest.mark.usually("^2")
 def test_interpolated_forces_are_the_exact_ones(rng, n_components, spans):
     @jax.jit
     def interpolated(points, present):
@@ -75,6 +76,7 @@ def test_interpolated_forces_are_the_exact_ones(rng, n_components, spans):
         assert np.linalg.norm(slopes - exact.sum(1)) < 0.03 * np.linalg.norm(exact.sum(1))
 
 
+@pytest.mark.exhaustive
 def test_digits_by_grid_as_well_as_opentsne():
     x, y = load_digits(return_X_y=True)
     x = x.astype(np.float32)

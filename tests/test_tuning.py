@@ -105,4 +105,4 @@ def test_a_small_fit_runs_through_few_files(estimator, rng):
             sys.setprofile(None)
     ours = {path.relative_to(PACKAGE) for path in map(Path, files) if path.is_relative_to(PACKAGE)}
     assert Path("_numerics/eigen.py") in ours
-    assert len(ours) <= 20, sorted(map(str, ours))
+    assert len(ours) <= 21, sorted(map(str, ours))

@@ -51,6 +51,7 @@ def test_labels_weaken_the_edges_between_classes(rng):
     assert agreement(UMAP().fit_transform(x), known) < 0.7
 
 
+@pytest.mark.exhaustive
 def test_a_batch_takes_labels(rng):
     xs, y = rng.standard_normal((2, 32, 3)), np.arange(32) % 2
     maps = Batched(UMAP(init="random")).fit(xs, y).embedding_
@@ -83,6 +84,7 @@ def test_the_start_is_spectral(rng):
     assert np.degrees(subspace_angles(start_of(x), modes - modes.mean(0)).max()) < 5
 
 
+@pytest.mark.exhaustive
 def test_the_start_unrolls_a_sheet_of_many_rows():
     x, along = make_swiss_roll(1797, random_state=0)
     x = np.pad(x.astype(np.float32), ((0, 0), (0, 61)))
@@ -103,6 +105,7 @@ def test_a_small_island_does_not_shrink_the_rest_to_a_dot():
     assert (np.ptp(z[20:], axis=0) > 0.4 * np.ptp(z, axis=0)).all()
 
 
+@pytest.mark.exhaustive
 def test_ten_points_in_three_far_groups(rng):
     groups = np.arange(10) % 3
     x = 100 * np.eye(3)[groups] + rng.standard_normal((10, 3))

@@ -61,6 +61,7 @@ def refits(monkeypatch):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
+@pytest.mark.usually("^[03]")
 def test_a_search_picks_what_scikit_learns_picks(n_classes, direction, rng, refits):
     for _ in range(2):
         (x, y), model = problem(rng, n_classes), peer_for(n_classes)
@@ -119,6 +120,7 @@ def test_elimination_goes_on_past_duplicates(rng):
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.usually("^3")
 def test_the_log_loss(n_classes, rng, refits):
     x, y = problem(rng, n_classes)
     x[5, 2] = 999
@@ -164,6 +166,7 @@ def test_few_rows_hand_over_to_the_shrunk_lda(rng, refits):
 
 
 @pytest.mark.parametrize(("n_classes", "cv"), [(2, 3), (0, 30)])
+@pytest.mark.exhaustive
 def test_a_large_table_is_read_in_windows(n_classes, cv, rng, monkeypatch):
     x, y = problem(rng, n_classes, 500, 20)
     x = x.astype(np.float32)
@@ -238,6 +241,7 @@ def test_any_estimator_works_by_refits(rng):
         ("recursive", 2, {"step": 2}),
     ],
 )
+@pytest.mark.usually("sequential-3")
 def test_the_core_under_vmap_agrees_with_the_selector(name, n_classes, settings, rng):
     (x, y), folds = problem(rng, n_classes or 0), np.arange(120) % 3
     settings = settings | {"n_features_to_select": 3}

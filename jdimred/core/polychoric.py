@@ -60,8 +60,8 @@ def _likeliest(counts: Array, a: Array, b: Array, start: Array) -> Array:
     """
     dtype, limit = counts.dtype, math.asin(_MAX_CORRELATION)
     nodes, shares = (own.astype(dtype) for own in np.polynomial.legendre.leggauss(_NODES))
-    margins = (jnp.diff(ndtr(own), prepend=0, append=1) for own in (a, b))
-    independent, products = jnp.outer(*margins), a[:, None] * b
+    rows, columns = (jnp.diff(ndtr(own), prepend=0, append=1) for own in (a, b))
+    independent, products = jnp.outer(rows, columns), a[:, None] * b
     halves = (a[:, None] ** 2 + b**2) / 2
 
     def slope(angle: Array) -> Array:

@@ -221,7 +221,6 @@ def rotate(
     pattern = matmul(loadings, _dual(matrix) if oblique else matrix)
     variance = jnp.sum(pattern * matmul(loadings, matrix), axis=0)
     order = jnp.argsort(-(variance.at[0].set(jnp.inf) if method == "bifactor" else variance))
-    order = jnp.argsort(-variance)
     sign = eigen.signs(pattern.T, eps(loadings.dtype))
     if target is not None:
         agreement = jnp.sum(pattern * jnp.nan_to_num(target), axis=0)

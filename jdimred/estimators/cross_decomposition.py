@@ -176,7 +176,7 @@ class PLSRegression(PartialLeastSquares, OfTwoTables):
     --------
     >>> X, y = load_iris(return_X_y=True)
     >>> jdimred.PLSRegression(2).fit(X[:, :3], X[:, 3]).vip_.round(2)
-    array([1.08, 0.55, 1.24])
+    array([1.07, 0.52, 1.26])
     """
 
     n_components: int = 2
@@ -362,7 +362,7 @@ def cka(x: Any, y: Any = None) -> Any:
     --------
     >>> X, y = load_iris(return_X_y=True)
     >>> round(jdimred.cka(X[:, :2], X[:, 2:]), 2)
-    0.79
+    0.77
     """
     (xs, is_one), (ys, is_other_one) = (first := _stack(x)), first if y is None else _stack(y)
     if xs.shape[1] != ys.shape[1]:

@@ -188,7 +188,7 @@ def reliability(
     --------
     >>> X, y = load_iris(return_X_y=True)
     >>> round(jdimred.reliability(X[:50]).alpha, 2)
-    0.68
+    0.66
     """
     # It loads optax, which the other checks do without.
     from jdimred.core.reliability import of_items

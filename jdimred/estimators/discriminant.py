@@ -274,7 +274,7 @@ class LinearDiscriminantAnalysis(Discriminant, StreamingClassifier):
             own.fit(x[data.labels == code])
             return own.covariance_
 
-        pooled = np.average([*map(covariance, codes)], axis=0, weights=counts[codes])
+        pooled = np.average([*map(covariance, codes.tolist())], axis=0, weights=counts[codes])
         given = Method("", SimpleNamespace(fit=lda.fit_with_covariance))
         job = replace(job, method=given, reads_table=False).having(covariance=pooled)
         return executor.settle_one(job, lambda job: executor.fit(job, replace(data, x=x)))

@@ -78,8 +78,8 @@ def _ranks(scale: Scale, used: set[str]) -> dict[str, float]:
     taken = np.array([not used.isdisjoint(step) for step in scale])
     if scale in _TWO_SIDED:
         # "Strongly" is more than something.
-        taken[3] |= taken[1] | taken[-2]
         taken |= taken[::-1]
+        taken[[3, -4]] |= taken[1] and not taken[2:7].any()
     steps = zip(scale, np.cumsum(taken).tolist(), taken, strict=True)
     return {word: float(rank) for step, rank, is_taken in steps if is_taken for word in step}
 
