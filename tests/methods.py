@@ -5,6 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
+import jdimred
 from jdimred._runtime import programs
 from jdimred.core import cca, factor, gda, kernel_pca, lda, pca, pls, scaler, svd
 from jdimred.estimators._base import ESTIMATORS, Schema
@@ -69,6 +70,9 @@ def _by_default(cls):
     return Method(cls._method.core, dict(static), real)
 
 
+# A class is registered when it is first asked for.
+for _name in jdimred.__all__:
+    getattr(jdimred, _name)
 _LISTED = [method.module for method in METHODS.values()]
 METHODS |= {
     name: _by_default(cls)

@@ -5,6 +5,7 @@ from sklearn import decomposition
 
 from jdimred import PCA
 from jdimred._numerics import krylov
+from jdimred._runtime import executor
 from jdimred.core import pca
 from tests.helpers import close, labelled, signed_like, with_spectrum
 
@@ -183,3 +184,14 @@ def test_zca_is_the_inverse_root_with_a_derivative_at_ties(count, rng, x64):
         return pca.transform(pca.fit(x, n_components=count, whiten="zca"), x)
 
     close(jax.jvp(whitened, (x,), (step,))[1], (by_hand(x + step) - by_hand(x - step)) / 2, 1e-6)
+
+
+def test_a_faint_column_is_seen_before_the_first_pass(rng, monkeypatch):
+    x, dtypes, fit = np.float32(rng.standard_normal((3000, 3)) * [1, 0.1, 1e-4]), [], executor.fit
+    monkeypatch.setattr(
+        executor, "fit", lambda job, data: dtypes.append(job.dtype) or fit(job, data)
+    )
+    found = PCA().fit(x).explained_variance_
+    PCA(1).fit(x)
+    assert (dtypes, found.dtype) == ([np.float64, np.float32], np.float32)
+    close(found / np.linalg.eigvalsh(np.cov(x.T))[::-1], np.ones(3), 1e-6)

@@ -72,7 +72,7 @@ def test_pls_stops_where_nothing_is_left_and_keeps_a_far_target(rng):
 
 
 @pytest.mark.parametrize("kind", [PLSRegression, CCA])
-@pytest.mark.usually(PLS)
+@pytest.mark.usually("PLS")
 def test_a_batch_a_stream_and_the_bootstrap(kind, rng):
     x, y = related(rng)
     y += 9 * x[:, :1]

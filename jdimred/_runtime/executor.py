@@ -164,7 +164,9 @@ def run(job: Job, x: Any, y: Any, weights: Any, stacked: bool = False) -> Any:
 
 def table_for(x: np.ndarray) -> type[host.HostTable] | None:
     """What reads ``x`` in place, unless one program on a padded copy is quicker."""
-    if current().use_blas and (x.size > current().min_blas_cells or placement.is_large(x)):
+    # Few rows leave BLAS little to gain, and a wide table takes more stages.
+    least = current().min_blas_cells * (4 if len(x) < 4 * x.shape[1] else 1)
+    if current().use_blas and (x.size > least or placement.is_large(x)):
         return blas.BlasTable
     return host.HostTable if placement.is_large(x) else None
 

@@ -19,6 +19,7 @@ from jdimred._tables.placement import FLOAT32, FLOAT64
 
 Settings = dict[str, Any]
 # A bit of a status that the retry always clears.
+_GLANCE = 256
 RARE_CASE = 1 << 30
 
 
@@ -123,6 +124,9 @@ class Method:
         ``sparse_settings(job)`` gives those that differ for a sparse table.
     retry : callable
         ``retry(job, status)`` gives the settings of a more careful fit, or None.
+    foresees_rounding : callable
+        ``foresees_rounding(job, rows)`` says, from a few rows of a large float32 table, that the
+        fit would be left ``UNRESOLVED``. Its retry is then the first try.
     memory_needed : callable
         ``memory_needed(job)`` gives a `Need`.
     linear_map : callable, optional
@@ -162,6 +166,7 @@ class Method:
     needs_rows: Callable[[Settings], Any] = lambda own: own.get("pairwise") or own.get("missing")
     sparse_settings: Callable[["Job"], Settings] = lambda job: {}
     retry: Callable[["Job", int], Settings | None] = in_float64
+    foresees_rounding: Callable[["Job", np.ndarray], Any] = lambda job, rows: False
     memory_needed: Callable[["Job"], Need] = lambda job: Need()
     linear_map: Callable[[Any, str, Any], LinearMap | None] | None = None
     padding: Padding | None = None
@@ -266,6 +271,13 @@ class Job:
 
     def require_memory(self) -> None:
         require_memory(self.method.memory_needed(self), self.dtype)
+
+    def for_table(self, x: Any) -> "Job":
+        """The job to start with, so that a long pass is not made in vain."""
+        is_long = isinstance(x, np.ndarray) and self.dtype == FLOAT32 and len(x) > 8 * _GLANCE
+        if is_long and self.method.foresees_rounding(self, x[:: len(x) // _GLANCE]):
+            return self.retry_more_precisely(Status.UNRESOLVED) or self
+        return self
 
     def retry_more_precisely(self, status: int) -> "Job | None":
         """The job to run next, if this status calls for a new one and it fits in memory."""

@@ -301,7 +301,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         if isinstance(x, jax.Array) and not shards.is_sharded(x):
             is_copied = self._job(n_rows, schema, None).cells <= _SMALL_CELLS
         job = self._job(n_rows, schema, 1 if is_copied else None)
-        job = job.for_sparse() if issparse(x) else job
+        job = job.for_sparse() if issparse(x) else job.for_table(x) if data.weights is None else job
         job.require_memory()
         job = job.in_buckets(n_rows, is_copied)
         return executor.cut(executor.settle_one(job, lambda job: executor.fit(job, data)), job)

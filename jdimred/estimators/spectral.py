@@ -9,6 +9,7 @@ from scipy.sparse import issparse
 from sklearn.utils.metaestimators import available_if
 
 from jdimred._numerics import eigen
+from jdimred._numerics.arithmetic import resolution
 from jdimred._numerics.krylov import most_in_krylov_block
 from jdimred._numerics.models import FATAL, Status
 from jdimred._runtime.executor import Dataset
@@ -43,6 +44,18 @@ def _retry(job: Job, status: int) -> Settings | None:
     feasible = not job.sparse or job.shape[1] <= min(job.shape[0], _MAX_SPARSE_FOR_SVD)
     by_svd = {"solver": "svd"} if status & Status.UNRESOLVED and feasible else None
     return in_float64(job, status) or by_svd
+
+
+def _has_a_faint_column(job: Job, rows: np.ndarray) -> bool:
+    """All axes are wanted, and their variances span at least what the columns' do."""
+    changes = ("n_components", "variance_fraction", "standardize", "column_weight", "max_rank")
+    if any(
+        job.settings.get(name) is not None and job.settings[name] is not False for name in changes
+    ):
+        return False
+    with np.errstate(all="ignore"):
+        variances = rows.var(axis=0, dtype=np.float64)
+    return bool(np.any((variances > 0) & (variances < resolution(job.dtype) * variances.max())))
 
 
 def _memory_needed(job: Job) -> Need:
@@ -118,6 +131,7 @@ _PCA = replace(
     name="PCA",
     core=pca,
     statistic="moments",
+    foresees_rounding=_has_a_faint_column,
     linear_map=_pca_map,
     padding=Padding(_spare_axes, _DIMS | {"components": "kd", "mean": "d", "scale": "d"}),
     axis_prefix="PC",

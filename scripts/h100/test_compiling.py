@@ -23,6 +23,7 @@ exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 X, Y = data.classes(300, 12, 3)
 _SETTINGS = {
     "TSNE": {"max_iter": 10},
+    "CCA": {"n_components": 1},
     "UMAP": {"n_epochs": 10},
     "KernelPCA": {"n_components": 2, "kernel": "rbf"},
     "FactorAnalysis": {"n_components": 2, "rotation": "oblimin"},
