@@ -51,9 +51,10 @@ def reduced_fashion_mnist(n_rows=60_000, n_components=50):
 
 
 def shifted_fashion_mnist(n_rows, n_components=50):
-    """x, y: up to 540,000 reduced images, each moved by at most a pixel each way."""
+    """x, y: up to 1,500,000 reduced images, each moved by at most two pixels each way."""
     x, y, _, _ = fashion_mnist()
     project, images = _projection(x, n_components), x.reshape(-1, 28, 28)
-    moves = product((0, 1, -1), repeat=2)
+    moves = sorted(product((0, 1, -1, 2, -2), repeat=2), key=lambda move: np.abs(move).max())
+    moves = moves[: -(-n_rows // len(x))]
     parts = [project(np.roll(images, move, axis=(1, 2)).reshape(x.shape)) for move in moves]
     return np.concatenate(parts)[:n_rows], np.tile(y, len(parts))[:n_rows]

@@ -14,17 +14,21 @@ from benchmarks.memory_map import own_megabytes
 from benchmarks.real import seconds
 from benchmarks.test_speed import with_extra_memory
 from jdimred import (
+    CCA,
     GDA,
     LDA,
     PCA,
+    QDA,
     TSNE,
     UMAP,
     Batched,
     FactorAnalysis,
     ForestSelector,
     KernelPCA,
+    PLSRegression,
     SelectKBest,
     SequentialFeatureSelector,
+    SparseLDA,
     StandardScaler,
     TruncatedSVD,
 )
@@ -33,6 +37,18 @@ from jdimred import (
 def _stack(count):
     x, y = data.classes(200, 20, 3)
     return np.stack([x] * count), y
+
+
+def _numbers(n_rows, n_columns):
+    rng = np.random.default_rng(0)
+    y = rng.standard_normal((n_rows, 3), np.float32)
+    noise = rng.standard_normal((n_rows, n_columns), np.float32)
+    return y @ rng.random((3, n_columns), np.float32) + noise, y
+
+
+def _signs(n_rows, n_columns):
+    x, y = _numbers(n_rows, n_columns)
+    return x, y[:, 0] > 0
 
 
 def _sparse(n_rows):
@@ -77,6 +93,24 @@ GROWTH = {
         SelectKBest(k=5),
         lambda s: data.classes(40_000, 100, 30 * s),
         1,
+    ),
+    "PLS(5), rows from 40,000 (x 100)": (PLSRegression(5), lambda s: _numbers(40_000 * s, 100), 10),
+    "PLS(5), columns from 2000 (200 rows)": (
+        PLSRegression(5),
+        lambda s: _numbers(200, 2000 * s),
+        10,
+    ),
+    "CCA(2), rows from 40,000 (x 100)": (CCA(2), lambda s: _numbers(40_000 * s, 100), 10),
+    "QDA, rows from 40,000 (x 100)": (QDA(), lambda s: data.classes(40_000 * s, 100, 4), 10),
+    "SparseLDA of 20, columns from 2000 (200 rows)": (
+        SparseLDA(n_features_to_select=20),
+        lambda s: _signs(200, 2000 * s),
+        10,
+    ),
+    "Ordinal factors, items from 10 (2000 rows)": (
+        FactorAnalysis(2, correlation="polychoric"),
+        lambda s: (np.rint(_numbers(2000, 10 * s)[0]).clip(-2, 2), None),
+        100,
     ),
     "Forward search of 5, columns from 40 (5000 rows)": (
         SequentialFeatureSelector(n_features_to_select=5),

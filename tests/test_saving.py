@@ -53,6 +53,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_file_of_every_version_gives_the_answers_it_gave_then(fixture):
     found = answers(load(fixture))
     with np.load(fixture.with_suffix(".answers.npz")) as expected:

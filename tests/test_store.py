@@ -37,6 +37,12 @@ def compiles(compilations):
     return call
 
 
+def test_a_loaded_programs_result_has_the_type_of_a_fresh_ones(compiles):
+    assert compiles()
+    loaded = programs.call(reciprocal, np.ones(3, np.float32))
+    assert jax.typeof(loaded) == jax.typeof(jax.numpy.ones(3, np.float32))
+
+
 def test_a_program_is_compiled_once(compiles, folder):
     assert [compiles(), compiles(), compiles(4)] == [True, False, True]
     assert len(list(folder.iterdir())) == 2

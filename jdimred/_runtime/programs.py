@@ -3,6 +3,7 @@
 JAX's own disk cache would have to be switched on for the whole process, and it still traces.
 """
 
+import copyreg
 import hashlib
 import io
 import os
@@ -22,6 +23,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Layout
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from jdimred._numerics.stages import TRACED, Driver, Stage, driver
@@ -29,6 +31,10 @@ from jdimred._numerics.tuning import cache_folder, current, default_device, proc
 from jdimred._runtime.method import Settings
 
 Fixed = tuple[tuple[str, Any], ...]
+
+# JAX 0.12 compares this marker by identity, so a copy would give a loaded program's results a
+# type of their own, which no branch or loop accepts.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 # Each CPU program holds hundreds of memory maps. Linux allows a process 65,530, and the
 # compiler crashes beyond that.

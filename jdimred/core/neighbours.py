@@ -33,7 +33,7 @@ class Neighbours:
         A neighbour that does not exist has the index -1 and an infinite distance.
     typical : (n,)
         Each row's distance from the average row, or infinity if it is not known.
-    twins : (n,)
+    duplicate_of : (n,)
         The first row that is identical to each, or -1 for a masked row. Only such first rows
         have neighbours or are neighbours, unless the distances were given.
     space

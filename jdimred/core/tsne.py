@@ -53,7 +53,7 @@ class TSNEModel(maps.Map):
     learning_rate : float
         After the early exaggeration.
     n_iter, status : int
-    twins, space
+    duplicate_of, space
         As in `neighbours.Neighbours`.
     field
         The map's potential on a grid, or None if forces are summed over pairs.

@@ -50,7 +50,7 @@ class UMAPModel(maps.Map):
     repulsion : float
         The weight of the strangers against that of the neighbours.
     seed, status : int
-    twins, space
+    duplicate_of, space
         As in `neighbours.Neighbours`.
     """
 

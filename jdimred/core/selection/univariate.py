@@ -29,7 +29,7 @@ class UnivariateModel:
         F, or the correlation. A constant column has 0, and one that leaves no residual an
         infinite F.
     f_statistics : (d,)
-    freedoms : (2,)
+    dofs : (2,)
         The degrees of freedom of F.
     ranking : (d,)
         1 for the largest F. Ties go to the lowest index.

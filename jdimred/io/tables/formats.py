@@ -92,7 +92,7 @@ def libsvm(path: Path, options: Options) -> Sheet:
 def matrix_market(path: Path, options: Options) -> Sheet:
     from scipy.io import mmread
 
-    return _of_matrix(mmread(path))
+    return _of_matrix(mmread(path, spmatrix=False))
 
 
 def sparse_arrays(path: Path) -> Sheet:
