@@ -32,7 +32,7 @@ from benchmarks.real_tables import TUNED, UNSEEN, split
 _SECONDS_EACH = 0.15
 # Idle BLAS threads spin for this long before they sleep.
 _SPIN_SECONDS = 0.15
-_MEMBERS, _MAX_MEMBER_CELLS = 64, 50_000
+_MEMBERS, _MAX_MEMBER_CELLS = 64, 20_000
 _BY_SCRIPT = """
 import sys, pandas as pd
 from benchmarks.real_methods import METHODS
