@@ -193,7 +193,7 @@ _ON_DEVICE = {
 
 
 @pytest.mark.parametrize("name", _ON_DEVICE)
-@pytest.mark.usually("^(?!umap|bootstrap|forest)")
+@pytest.mark.usually("^(?!umap|bootstrap|forest|rfe|forward)")
 def test_a_table_on_the_device_stays_there(name, rng, monkeypatch):
     x, y = labelled(rng, 1024, 32)
     x, fetched = x.astype(np.float32), []
@@ -213,6 +213,7 @@ def test_a_table_on_the_device_stays_there(name, rng, monkeypatch):
     close(found, _ON_DEVICE[name](x, y), 1e-3)
 
 
+@pytest.mark.exhaustive
 def test_no_float64_reaches_a_tpu(called, rng, tuned):
     tuned(platform="tpu")
     x = labelled(rng)[0] + 1e9
@@ -231,6 +232,7 @@ def test_no_float64_reaches_a_tpu(called, rng, tuned):
     assert not wide
 
 
+@pytest.mark.exhaustive
 def test_memory_is_read_from_the_device_of_the_table(rng, monkeypatch):
     asked = []
     monkeypatch.setattr(method, "_capacity", lambda device: asked.append(device) or np.inf)

@@ -28,7 +28,7 @@ def datasets(rng, sizes, n_features=5):
 @pytest.mark.filterwarnings("ignore:.*Heywood")
 @pytest.mark.parametrize("name", ESTIMATORS)
 @pytest.mark.parametrize("form", ["stacked", "ragged", "device"])
-@pytest.mark.usually("stacked-(pca|lda)|ragged-(pca|lda|factor)|device-gda")
+@pytest.mark.usually("stacked-(pca|lda)|ragged-(pca|lda)")
 def test_equals_a_loop(name, form, rng):
     estimator, attribute = ESTIMATORS[name]
     xs, ys = datasets(
@@ -129,6 +129,7 @@ def test_only_the_members_that_need_it_are_refitted(rng):
     assert batch.singular_values_.dtype == batch.transform(xs).dtype == np.float32
 
 
+@pytest.mark.exhaustive
 def test_wide_and_tall_members_together(rng):
     xs, ys = datasets(rng, [12, 100], 40)
     batch = Batched(LDA()).fit(xs, ys)

@@ -32,6 +32,7 @@ def test_pca_intervals_cover_at_their_rate(rng):
     assert 0.84 < coverage(results, "loadings", (axes * variances**0.5)[:, :2]) < 0.95
 
 
+@pytest.mark.exhaustive
 def test_lda_intervals_cover_at_their_rate(rng):
     y, shift = np.arange(256) % 2, np.array([1.0, -1, 0.5, 0])
     xs = rng.standard_normal((120, 256, 4)) + y[:, None] * shift
@@ -39,6 +40,7 @@ def test_lda_intervals_cover_at_their_rate(rng):
     assert 0.84 < coverage(results, "scalings", shift[:, None] / 1.5) < 0.95
 
 
+@pytest.mark.exhaustive
 def test_factor_intervals_cover_at_their_rate(rng):
     loadings = np.array([[0.8], [0.7], [0.6], [0.5], [0.6]])
     noise = rng.standard_normal((60, 256, 5)) * np.sqrt(1 - loadings.T**2)
@@ -75,6 +77,7 @@ def test_whole_groups_are_resampled(rng):
 
 
 @pytest.mark.parametrize("rotation", [None, "oblimin"])
+@pytest.mark.usually("None")
 def test_factors_of_equal_strength_are_aligned(rotation):
     x = pd.DataFrame(questionnaires(1, 600, 9, 3)[0][0], columns=list("abcdefghi"))
     result = bootstrap(FactorAnalysis(3, rotation=rotation), x, n_resamples=64)

@@ -162,7 +162,7 @@ def test_svd_gives_the_singular_values():
 
 
 @pytest.mark.parametrize("command", ["tsne", "umap"])
-@pytest.mark.usually("umap")
+@pytest.mark.exhaustive
 def test_a_map_places_its_own_rows_where_they_were(command):
     run(f"{command} iris --out out")
     assert summary()["results"]["trustworthiness"] > 0.95

@@ -32,7 +32,7 @@ def data(method, rng):
 
 @pytest.mark.usefixtures("x64")
 class TestInFloat64:
-    @pytest.mark.usually(PLAIN)
+    @pytest.mark.usually("^(scaler|pca|lda|gda|pls|cca|Redundancy)$")
     def test_vmap_equals_a_loop_and_a_bad_member_stays_alone(self, method, rng):
         xs, ys = map(np.stack, zip(*(labelled(rng, *method.shape) for _ in range(3)), strict=True))
         xs[1, 2, 3] = np.inf if method.static.get("pairwise") else np.nan
@@ -71,7 +71,7 @@ class TestInFloat64:
         method.fit(*data, 2 * weights, **{name: value / 2 for name, value in method.real.items()})
         assert not compilations
 
-    @pytest.mark.usually(PLAIN)
+    @pytest.mark.usually("^(scaler|pca|lda|factor|pls|Redundancy)$")
     def test_gradient_equals_finite_differences(self, method, data, rng):
         x, y = data
         weights = rng.uniform(1, 2, len(x))

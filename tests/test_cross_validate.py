@@ -64,6 +64,7 @@ def compiled(monkeypatch):
     ],
     ids=lambda value: str(value)[:20],
 )
+@pytest.mark.usually("^(?!Generalized)")
 def test_equals_real_refits(estimator, scoring, cv, data):
     result = cross_validate(estimator, *data, cv=cv, scoring=scoring)
     close(result.scores, selection.cross_val_score(estimator, *data, cv=cv, scoring=scoring))

@@ -24,6 +24,7 @@ def run_together(*argument_lists):
             process.wait()
 
 
+@pytest.mark.exhaustive
 def test_four_devices():
     run_together([])
 

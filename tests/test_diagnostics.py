@@ -46,6 +46,7 @@ def test_what_is_undefined_names_the_columns(check, rng):
 @pytest.mark.parametrize(
     ("kind", "shape"), [("components", (60, 8)), ("factors", (60, 8)), ("components", (6, 20))]
 )
+@pytest.mark.exhaustive
 def test_the_replicates_are_those_of_simulated_tables(kind, shape, rng):
     def eigenvalues(x):
         matrix = np.corrcoef(x.T)

@@ -21,12 +21,13 @@ PUBLIC += [method.fit for method in (core.pca, core.lda, core.gda, core.factor)]
 
 
 @pytest.mark.parametrize("page", PAGES)
-@pytest.mark.usually("README|methods|batches|data|recipes|supervised")
+@pytest.mark.usually("README|methods|batches|data")
 def test_the_examples_run(page):
     assert any(not name.startswith("__") for name in examples_of(page))
 
 
 @pytest.mark.parametrize("item", dict.fromkeys(PUBLIC), ids=lambda item: item.__name__)
+@pytest.mark.usually("^(?!Forest|TSNE|UMAP|compar|validation|time_c|fit[23])")
 def test_each_public_name_has_an_example_that_gives_what_it_shows(item, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {
@@ -44,7 +45,7 @@ def test_the_status_flags_are_public():
 
 
 @pytest.mark.parametrize("script", ["learn_kernel_widths", "train_fisher_encoder"])
-@pytest.mark.usually("fisher")
+@pytest.mark.exhaustive
 def test_descent_through_a_fit_improves_it(script):
     before, after = runpy.run_path(str(ROOT / "scripts" / f"{script}.py"))["main"]()
     assert before < 0.85 < 0.95 < after

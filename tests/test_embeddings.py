@@ -113,6 +113,7 @@ def test_a_given_start_is_used(estimator):
         estimator.set_params(init=0 * start).fit(x)
 
 
+@pytest.mark.usually("umap")
 def test_precomputed_distances_whole_or_as_a_graph(estimator):
     (x, y), (new, y_new) = blobs(), blobs(40, seed=1)
     x[159], y[159] = x[0], y[0]
@@ -179,7 +180,7 @@ def test_a_new_real_setting_seed_or_row_count_compiles_nothing(estimator, compil
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.usually("cuda")
+@pytest.mark.exhaustive
 def test_lowering_for_accelerators(estimator, platform, tuned):
     tuned(platform=platform.replace("cuda", "gpu"))
     core = getattr(jdimred.core, type(estimator).__name__.lower())

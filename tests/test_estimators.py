@@ -48,7 +48,7 @@ def named(x):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.usually("^(scaler|pca|svd|lda)$")
+@pytest.mark.usually("^(pca|lda)$")
 def test_scikit_learn_checks(estimator):
     check_estimator(estimator)
 

@@ -147,7 +147,7 @@ def test_too_few_iterations_warn(x):
 
 
 @pytest.mark.parametrize("shape", [(300, 9), (400, 140), (40, 140)])
-@pytest.mark.usually("shape0")
+@pytest.mark.exhaustive
 def test_the_likelihood_is_that_of_scikit_learn_run_to_the_end(shape):
     x = questionnaires(1, *shape, 2)[0][0].astype(float)
     peer = decomposition.FactorAnalysis(2, tol=1e-10, max_iter=10_000, svd_method="lapack").fit(x)
@@ -291,6 +291,7 @@ def test_minimum_residuals_fit_an_indefinite_matrix():
         assert np.isfinite(FactorAnalysis(1, "minres").fit_correlation(matrix, 100).loadings_).all()
 
 
+@pytest.mark.exhaustive
 def test_a_batch_of_tables_or_matrices():
     xs = questionnaires(4, 300, 9, 2)[0].astype(float)
     xs[2, :, 0] = 1

@@ -43,7 +43,7 @@ def test_lda_is_the_same_however_far_the_third_class_is(code, dtype, rng):
 
 
 @pytest.mark.parametrize("cv", [4, "loo"])
-@pytest.mark.usually("loo")
+@pytest.mark.exhaustive
 def test_cross_validation_beside_a_far_class(cv, rng):
     x, y = with_far_class(rng, 60, 20)
     expected = cross_validate(PeerLDA(), x, y, cv=cv).predictions
@@ -132,6 +132,7 @@ def test_one_column_can_be_shrunk():
 
 @pytest.mark.parametrize("share", [0.02, 0.05, 0.33, 0.6])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.exhaustive
 def test_the_default_width_ignores_wild_rows_in_any_order(share, seed):
     rng = np.random.default_rng(seed)
     (x, y), fresh = rings(rng, 500), rings(rng, 500)
@@ -158,6 +159,7 @@ def test_landmarks_are_distinct_under_very_uneven_weights(kind, rng):
 
 
 @pytest.mark.parametrize("n_features", [2, 300])
+@pytest.mark.usually("^300")
 def test_rbf_kernel_pca_of_far_groups(n_features, rng):
     x = rng.standard_normal((500, n_features)) * 0.9 ** np.arange(n_features)
     x[250:, 0] += 1e9
@@ -171,6 +173,7 @@ def test_rbf_kernel_pca_of_far_groups(n_features, rng):
 
 @pytest.mark.parametrize(("dtype", "spread"), [("f4", 3e3), ("f4", 1e9), ("f8", 1e9)])
 @pytest.mark.parametrize("shape", [(240, 5), (30, 80), (30_000, 5)])
+@pytest.mark.usually("shape1")
 def test_the_noise_beside_a_dominant_column(shape, dtype, spread, rng):
     x = (rng.standard_normal(shape) * np.r_[spread, np.ones(shape[1] - 1)]).astype(dtype)
     z = x - x.mean(axis=0, dtype=float)

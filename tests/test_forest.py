@@ -54,6 +54,7 @@ def test_many_valued_noise_scores_near_zero(x, rng):
     assert abs(noise) < 0.025
 
 
+@pytest.mark.exhaustive
 def test_a_numeric_target(x, rng):
     y = 2 * np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] + 0.3 * rng.standard_normal(1000)
     peer = RandomForestRegressor(max_features=2, oob_score=True, random_state=0).fit(x, y)

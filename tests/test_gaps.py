@@ -113,6 +113,7 @@ def test_em_recovers_a_table_of_exact_rank(rng):
     close(PCA(2, missing="em").fit(gappy).impute(gappy), x, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_em_in_batches_with_weights_and_in_folds(rng):
     xs = with_gaps(rng, np.stack([labelled(rng)[0] for _ in range(2)]))
     counts, em = rng.integers(0, 3, 60), PCA(2, missing="em")

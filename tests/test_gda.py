@@ -159,6 +159,7 @@ def test_wild_cells_cost_only_their_own_rows(n_wild, code, n_landmarks, dtype):
 
 
 @pytest.mark.parametrize("n_landmarks", [None, 50])
+@pytest.mark.usually("None")
 def test_a_kernel_in_tiny_units(n_landmarks, rng):
     x, y = labelled(rng, 128)
     model = GDA(kernel="linear", gamma=1.0, n_landmarks=n_landmarks)

@@ -25,6 +25,7 @@ def test_the_two_distances(rng):
         (60, 100, 0.05, stats.norm()),
     ],
 )
+@pytest.mark.usually("^200")
 def test_false_alarm_rate(n_rows, n_features, alpha, draw, rng):
     scales, rates = np.arange(1, n_features + 1) ** -0.7, []
     for _ in range(40):

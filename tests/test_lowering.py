@@ -141,15 +141,13 @@ def test_a_fault_planted_in_a_package_is_found(platform, monkeypatch):
 
 
 @pytest.mark.parametrize("name", METHODS | _LARGE)
-@pytest.mark.usually(
-    "^(?!.*-(subspace|gram|shrunk|wide|poly|gaps|bartlett|sampled))(cuda|tpu-(pca|lda|gda|factor)$)"
-)
+@pytest.mark.usually("^(cuda-(pca|lda|gda|pls|cca|Redundancy)|tpu-(pca|lda|factor))$")
 def test_full_precision_no_float64_and_no_callback(name, platform):
     method = (METHODS | _LARGE)[name]
     assert not faults(partial(everything, method), platform, *shapes_for(method))
 
 
-@pytest.mark.usually("cuda")
+@pytest.mark.exhaustive
 def test_rotations_diagnostics_and_folds(platform):
     def functions(x):
         found, checks = core.correlation.fit(x), core.diagnostics

@@ -189,6 +189,7 @@ def test_an_object_that_is_no_table_is_refused_unread():
 
 
 @pytest.mark.parametrize("row", [5, 70])
+@pytest.mark.exhaustive
 def test_an_experiment_names_the_users_row(row, rng):
     x, y = labelled(rng, 100)
     x[row, 1] = np.nan

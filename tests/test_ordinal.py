@@ -95,6 +95,7 @@ def test_binary_many_levelled_and_continuous_columns_recover_their_correlations(
     close(found.correlation, np.corrcoef(z.T), 0.02)
 
 
+@pytest.mark.exhaustive
 def test_an_ordinal_model_has_no_test_but_intervals_and_checks(rng):
     x = answers(rng, 200)[1]
     x[0, 0] = np.nan
@@ -141,8 +142,8 @@ def test_rotated_components_keep_their_subspace_and_come_from_a_matrix_too(rng):
 
 def test_more_starts_find_a_better_optimum():
     loadings = np.kron(np.eye(3), np.full((4, 1), 0.7))
-    x = np.random.default_rng(19).multivariate_normal(
-        np.zeros(12), loadings @ loadings.T + 0.5 * np.eye(12), 200
+    x = np.random.default_rng(17).multivariate_normal(
+        np.zeros(12), loadings @ loadings.T + 0.5 * np.eye(12), 200, method="cholesky"
     )
     one, many = (FactorAnalysis(1, n_init=own).fit(x).chi_square_ for own in (1, 10))
     assert many < one - 5

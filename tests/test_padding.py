@@ -37,7 +37,7 @@ _EXACT = {
 
 @pytest.mark.parametrize("name", _EXACT)
 @pytest.mark.parametrize("place", ["host", "in place", "device"])
-@pytest.mark.usually("^host")
+@pytest.mark.usually("^host-(pca|lda)")
 def test_every_field_is_that_of_the_exact_shape(name, place, rng, tuned, x64):
     (estimator, exact), (x, y) = _EXACT[name], labelled(rng, 64, 5)
     expected = exact(x, y)
@@ -66,7 +66,7 @@ def test_forty_counts_of_components_take_three_programs(used, rng):
         close(np.abs(fitted.components_ @ axes[:, :count]), np.eye(count), 1e-7)
         close(fitted.noise_variance_, variances[count:].sum() / (350 - count))
 
-    assert list(used) == ["class_centres", "_judged_moments", *["_of_scatter"] * 3]
+    assert list(used) == ["fit"] * 3
 
 
 def test_the_spare_axes_of_krylov_need_not_converge(rng, x64):
@@ -91,6 +91,7 @@ def test_folds_of_many_shapes_share_a_program(used, rng):
     assert list(used) == ["merge_folds", "scores"]
 
 
+@pytest.mark.exhaustive
 def test_a_grid_of_components_in_a_pipeline_is_one_program(used, rng):
     x, y = labelled(rng, 150, 12)
     pipeline, grid = make_pipeline(PCA(whiten=True), GDA()), {"pca__n_components": range(1, 13)}

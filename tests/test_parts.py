@@ -47,7 +47,7 @@ def small_windows(tuned, by_blas):
     ],
     ids=str,
 )
-@pytest.mark.usually("^(?!blas-Gen|windows-PCA)")
+@pytest.mark.usually("Linear|Scaler|blas-PCA")
 def test_windows_equal_the_whole(estimator, rng, tuned, by_blas):
     x, y = labelled(rng, 700, 9)
     weights = rng.integers(0, 3, 700)
@@ -63,7 +63,7 @@ def test_windows_equal_the_whole(estimator, rng, tuned, by_blas):
     [PCA(3, standardize=True), TruncatedSVD(3), GDA(), KernelPCA(3, kernel="poly"), LDA()],
     ids=str,
 )
-@pytest.mark.usually("^(PCA|Linear)")
+@pytest.mark.usually("^PCA")
 def test_blocks_of_a_wide_table_equal_the_whole(estimator, rng, tuned):
     x, y = labelled(rng, 50, 300)
     weights = rng.integers(0, 3, 50)

@@ -114,6 +114,7 @@ for work in (model.fit, model.partial_fit, lambda x, y: model.predict_proba(x)):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="There is no fork here.")
+@pytest.mark.exhaustive
 def test_a_forked_child_works_or_is_told_to_spawn():
     done = subprocess.run([sys.executable, "-c", _FORKS], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.split() == ["done", "True", "True", "True"], done.stderr

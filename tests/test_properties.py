@@ -125,12 +125,13 @@ def test_float32_follows_float64_on_ill_conditioned_tables(rng, n_rows, decay, o
         )
     )
 )
-@pytest.mark.usually("^(?!pca-em|vif|forward|rfe)")
+@pytest.mark.usually("^(scaler|pca|lda|factor)$")
 def test_a_degenerate_table_gives_a_finite_result_or_an_error(name, data):
     outcome((ALL | OTHERS)[name], *data)
 
 
 @pytest.mark.parametrize("name", ALL | OTHERS)
+@pytest.mark.usually("^(?!pca-em|vif|forward|rfe)")
 def test_one_column_and_none(name, rng):
     x, y = labelled(rng, 60, 1, 2)
     estimator = (ALL | OTHERS)[name]

@@ -35,6 +35,7 @@ def loadings():
 
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("method", CRITERIA)
+@pytest.mark.exhaustive
 def test_the_result_is_a_minimum_of_its_criterion(method, normalize, loadings, rng):
     found = rotation.rotate(loadings, method=method, normalize=normalize)
     assert found.status == 0
@@ -72,6 +73,7 @@ def test_a_factor_and_a_variable_without_loadings(method, loadings):
 
 
 @pytest.mark.parametrize("method", ["promax", "geomin"])
+@pytest.mark.exhaustive
 def test_gradient_equals_finite_differences(method, loadings, rng):
     probe, step = rng.standard_normal((2, 24, 4))
 

@@ -68,7 +68,7 @@ def test_a_file_of_every_version_gives_the_answers_it_gave_then(fixture):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.usually("^(?!TSNE|UMAP|Forest)")
+@pytest.mark.usually("^(PCA|Linear|PLS|Batched$)")
 def test_a_fresh_fit_is_stored_whole_and_as_the_fixture_was(case, path):
     model = CASES[case]()
     save(model, path)

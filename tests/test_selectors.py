@@ -50,7 +50,7 @@ def data(rng):
 @pytest.mark.parametrize(
     "kind", [VarianceThreshold, VIFSelector, SelectKBest, SequentialFeatureSelector, RFE]
 )
-@pytest.mark.usually("Variance|KBest")
+@pytest.mark.usually("Variance")
 def test_scikit_learn_checks(kind):
     """The forest compiles too long for this, so benchmarks/test_selection.py checks it."""
     check_estimator(kind())
@@ -78,6 +78,7 @@ def test_names_and_cells_are_kept(selector, data):
     [*((name, False) for name in SELECTORS), ("k-best", True), ("rfe", True)],
     indirect=["selector"],
 )
+@pytest.mark.usually("k-best|rfe-False")
 def test_a_batch_equals_a_loop(selector, numeric, rng):
     xs, ys = map(list, zip(*(labelled(rng, size) for size in (60, 50, 55)), strict=True))
     ys = [x[:, 0] + y for x, y in zip(xs, ys, strict=True)] if numeric else ys
@@ -136,7 +137,7 @@ def test_bad_input_gets_a_clear_error(call, message, data):
 
 
 @pytest.mark.parametrize(("platform", "n_classes"), [("cuda", 3), ("tpu", None)])
-@pytest.mark.usually("cuda")
+@pytest.mark.exhaustive
 def test_the_core_lowers_for_accelerators(platform, n_classes, tuned):
     def functions(x, y, key):
         search = {"n_folds": 2, "n_features_to_select": 2}

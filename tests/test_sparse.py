@@ -39,7 +39,7 @@ def table(rng, shape, dtype="f8", offset=1e4):
     ],
     ids=str,
 )
-@pytest.mark.usually("^(?!Linear.*shrinkage|PCA.n_components=0)")
+@pytest.mark.usually("^(PCA.n_components=3.-|Truncated|LinearDiscriminantAnalysis..-)")
 def test_equals_the_dense_fit(estimator, shape, dtype, rng):
     x, y = table(rng, shape, dtype, 10 if isinstance(estimator, TruncatedSVD) else 100)
     weights, dense = rng.integers(0, 3, len(y)), x.toarray().astype(float)
@@ -59,6 +59,7 @@ def test_a_column_far_from_zero_costs_no_digits(dtype, offset, rng):
     np.testing.assert_allclose(PCA(3).fit(x).explained_variance_, exact, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_an_eigenvalue_repeated_forty_times_is_found_every_time(rng):
     weights = np.concatenate([np.full(40, 2.0), rng.uniform(0, 1, 360)])
     x = sparse.csr_array(np.tile(np.diag(weights), (2, 1)))

@@ -45,7 +45,7 @@ _OF_POOLED = {
 
 @pytest.mark.parametrize("name", _OF_POOLED)
 @pytest.mark.parametrize("cv", [LeaveOneOut(), KFold(20)], ids=["loo", "pairs"])
-@pytest.mark.usually("^loo")
+@pytest.mark.usually("^loo-roc")
 def test_folds_too_small_for_a_score_are_pooled(name, cv, rng):
     x, y = overlapping(rng, 40, 2)
     expected = _OF_POOLED[name](y, cross_val_predict(LDA(), x, y, cv=cv, method="predict_proba"))
@@ -135,7 +135,7 @@ def test_the_test_of_a_factor_model_keeps_its_rate_with_gaps(rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.usually("float32")
+@pytest.mark.exhaustive
 def test_a_row_gets_no_score_that_its_cells_do_not_determine(dtype, rng):
     loadings = np.kron(np.eye(2), np.full((1, 5), 0.7))
     x = (rng.standard_normal((500, 2)) @ loadings + 0.7 * rng.standard_normal((500, 10))).astype(
@@ -157,6 +157,7 @@ def test_a_row_gets_no_score_that_its_cells_do_not_determine(dtype, rng):
         close(fitted.score(rows), fitted.score(rows[1:]), 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_flags_of_an_experiments_fits_reach_the_user(rng):
     x = rng.standard_normal((90, 4))
     with pytest.warns(UserWarning, match="Some folds had .*not identified"):

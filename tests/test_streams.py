@@ -61,6 +61,7 @@ def test_a_bad_chunk_changes_nothing(estimator, data):
     close(estimator.partial_fit(x, y, sample_weight=0).transform(x), before, 1e-12)
 
 
+@pytest.mark.usually("pca")
 def test_batches_stream(estimator, data, rng):
     xs, y = np.stack([data[0], data[0] + rng.standard_normal((60, 5))]), data[1]
     batch = Batched(estimator)

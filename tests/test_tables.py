@@ -120,6 +120,7 @@ def test_a_row_of_gaps_is_kept_and_a_heading_is_not(read):
     assert table.steps == {"Left out, as titles or remarks": ["row 5"]}
 
 
+@pytest.mark.exhaustive
 def test_separators_inside_cells_and_very_wide_rows(read, rng):
     assert list(read(csv_of(a=[3, 1, 4] * 9, tags="x|y;z", b=0.5)).columns) == ["a", "tags", "b"]
     wide = pd.DataFrame(rng.random((3, 8000))).add_prefix("g; ")

@@ -94,6 +94,7 @@ def test_too_high_a_perplexity_is_lowered():
         assert TSNE().fit(x).perplexity_ == 7
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_under_vmap_shares_one_search():
     x, y = blobs(64)
     found = neighbours.fit(x, n_neighbors=30)

@@ -24,6 +24,7 @@ def related(rng, n_rows=60, n_features=5):
 
 @pytest.mark.parametrize(("block", "scale"), [("plsr", False), ("plsr_scaled", "x")])
 @pytest.mark.parametrize("name", ["savings", "gasoline"])
+@pytest.mark.usually("gasoline")
 def test_pls_and_its_leave_one_out_curve_equal_r(name, block, scale):
     (x, y), expected = tables(name), reference(name, block)
     count, weights = expected["n_components"], values(expected["loading_weights"])

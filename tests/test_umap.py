@@ -114,6 +114,7 @@ def test_ten_points_in_three_far_groups(rng):
     assert np.array_equal(groups[cdist(z, z).argsort(axis=1)[:, 1]], groups)
 
 
+@pytest.mark.exhaustive
 def test_more_components_than_columns():
     x, y = blobs()
     z = UMAP(n_components=10).fit_transform(x)

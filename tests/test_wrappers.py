@@ -61,7 +61,7 @@ def refits(monkeypatch):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
-@pytest.mark.usually("^[03]")
+@pytest.mark.usually("^0")
 def test_a_search_picks_what_scikit_learns_picks(n_classes, direction, rng, refits):
     for _ in range(2):
         (x, y), model = problem(rng, n_classes), peer_for(n_classes)
@@ -265,6 +265,7 @@ def test_the_core_under_vmap_agrees_with_the_selector(name, n_classes, settings,
     assert np.array_equal(kept[0], found.transform(x))
 
 
+@pytest.mark.exhaustive
 def test_a_rare_class_that_no_single_column_can_predict(rng):
     y = (np.arange(2000) % 50 == 0).astype(int)
     x = rng.standard_normal((2000, 7))
